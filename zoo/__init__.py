@@ -1,0 +1,1 @@
+"""Dynamic networks, their pretrained files, and a trainer."""
