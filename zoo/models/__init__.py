@@ -1,0 +1,1 @@
+"""The networks. They know gates, and nothing of ranks, data or training."""

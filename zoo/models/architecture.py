@@ -1,0 +1,144 @@
+"""An MBConv network as data, and its compact text form.
+
+stem32s2 k3e1c16s1 k5e3c32s2 k3e3c32s1 zero k7e6c320s2 head1280
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from zoo.errors import InputError
+from zoo.models.checks import number, parameter_count, show, whole
+
+MAX_BLOCKS = 500
+MAX_WIDTH = 8192
+MAX_KERNEL = 31
+MAX_EXPANSION = 32
+MAX_STRIDE = 4
+
+_BLOCK = re.compile(r"k(\d{1,9})e(\d{1,9}(?:\.\d{1,20})?)c(\d{1,9})(?:s(\d{1,9}))?(?:m(\d{1,9}))?(n)?")
+_STEM = re.compile(r"stem(\d{1,9})(?:s(\d{1,9}))?(?:k(\d{1,9}))?")
+_HEAD = re.compile(r"head(\d{1,9})")
+
+
+def odd_kernel(field: str, value: object) -> int:
+    if (kernel := whole(field, value, 1, MAX_KERNEL)) % 2 == 0:
+        raise InputError(f"{field} must be odd, not {kernel}")
+    return kernel
+
+
+def _store(frozen: object, **values: object) -> None:
+    for name, value in values.items():
+        object.__setattr__(frozen, name, value)
+
+
+@dataclass(frozen=True)
+class Block:
+    """An inverted bottleneck: `k5e3c32s2` is kernel 5, expansion 3, 32 channels out, stride 2.
+
+    `mid` (`m96`) replaces the expanded width. `residual=False` (a final `n`) leaves out the shortcut that a block
+    otherwise has wherever its shape is unchanged.
+    """
+
+    kernel: int
+    expansion: float
+    width: int
+    stride: int = 1
+    mid: int | None = None
+    residual: bool = True
+
+    def __post_init__(self) -> None:
+        expansion = number("expansion", self.expansion, 1, MAX_EXPANSION)
+        _store(
+            self,
+            kernel=odd_kernel("kernel", self.kernel),
+            expansion=expansion if expansion % 1 else int(expansion),
+            width=whole("width", self.width, 1, MAX_WIDTH),
+            stride=whole("stride", self.stride, 1, MAX_STRIDE),
+            mid=None if self.mid is None else whole("mid", self.mid, 1, MAX_WIDTH * MAX_EXPANSION),
+        )
+        if self.mid is not None and self.expansion == 1:
+            raise InputError("mid needs an expansion above 1: a block with expansion 1 has no expanding layer")
+
+    def __str__(self) -> str:
+        extras = (f"m{self.mid}" if self.mid else "") + ("" if self.residual else "n")
+        return f"k{self.kernel}e{self.expansion}c{self.width}s{self.stride}{extras}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Block":
+        if not (match := _BLOCK.fullmatch(text)):
+            raise InputError(f"{show(text)} is not a block such as k5e3c32s2 (kernel, expansion, channels, stride)")
+        kernel, expansion, width, stride, mid, plain = match.groups()
+        return cls(int(kernel), float(expansion), int(width), int(stride or 1), int(mid) if mid else None, not plain)
+
+    def mid_width(self, in_width: int) -> int:
+        return self.mid or round(in_width * self.expansion)
+
+    def keeps_shape(self, in_width: int) -> bool:
+        return self.stride == 1 and self.width == in_width
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A stem convolution, blocks, and a 1x1 head convolution.
+
+    `zeros` are the places where a search chose no block, counted among blocks and zeros together. They build nothing,
+    but the ProxylessNAS files number their layers with them.
+    """
+
+    stem: int
+    blocks: tuple[Block, ...]
+    head: int
+    stem_stride: int = 2
+    stem_kernel: int = 3
+    zeros: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        whole("the number of blocks", len(self.blocks), 1, MAX_BLOCKS)
+        places = whole("the number of blocks and zeros", len(self.blocks) + len(self.zeros), 1, MAX_BLOCKS)
+        if not all(isinstance(block, Block) for block in self.blocks):
+            raise InputError("blocks must be Block objects; Architecture.parse reads the text form")
+        if len(set(self.zeros)) < len(self.zeros):
+            raise InputError(f"zeros names a place twice: {show(self.zeros)}")
+        _store(
+            self,
+            stem=whole("stem", self.stem, 1, MAX_WIDTH),
+            blocks=tuple(self.blocks),
+            head=whole("head", self.head, 1, MAX_WIDTH),
+            stem_stride=whole("stem_stride", self.stem_stride, 1, MAX_STRIDE),
+            stem_kernel=odd_kernel("stem_kernel", self.stem_kernel),
+            zeros=tuple(sorted(whole("zeros", place, 0, places - 1) for place in self.zeros)),
+        )
+        parameter_count("the blocks", sum(b.mid_width(w) * (w + b.kernel**2 + b.width) for w, b in self.with_inputs()))
+
+    def __str__(self) -> str:
+        stem = f"stem{self.stem}s{self.stem_stride}" + (f"k{self.stem_kernel}" if self.stem_kernel != 3 else "")
+        return " ".join([stem, *(str(block or "zero") for block in self.places()), f"head{self.head}"])
+
+    @classmethod
+    def parse(cls, text: str) -> "Architecture":
+        words = text.split() if isinstance(text, str) else []
+        if len(words) < 3 or not (stem := _STEM.fullmatch(words[0])) or not (head := _HEAD.fullmatch(words[-1])):
+            raise InputError(f"{show(text)} is not an architecture such as 'stem32s2 k3e1c16s1 k5e3c32s2 head1280'")
+        whole("the number of blocks", len(words) - 2, 1, MAX_BLOCKS)
+        blocks, zeros = [], []
+        for place, word in enumerate(words[1:-1]):
+            if word == "zero":
+                zeros.append(place)
+                continue
+            try:
+                blocks.append(Block.parse(word))
+            except InputError as error:
+                raise InputError(f"block {place}: {error}") from None
+        return cls(int(stem[1]), tuple(blocks), int(head[1]), int(stem[2] or 2), int(stem[3] or 3), tuple(zeros))
+
+    def with_inputs(self) -> Iterator[tuple[int, Block]]:
+        """Each block, after the width of its input."""
+        return zip([self.stem, *(block.width for block in self.blocks[:-1])], self.blocks, strict=True)
+
+    def places(self) -> list[Block | None]:
+        """The blocks, with None at the zeros."""
+        places: list[Block | None] = list(self.blocks)
+        for place in self.zeros:
+            places.insert(place, None)
+        return places

@@ -1,0 +1,44 @@
+"""The layers of the ProxylessNAS networks."""
+
+from collections import OrderedDict
+
+from torch import Tensor, nn
+
+from zoo.errors import InputError
+from zoo.models.architecture import Block
+
+BN_EPS = 1e-3
+BN_MOMENTUM = 0.1
+
+
+def conv_bn(
+    in_width: int, width: int, kernel: int, stride: int = 1, groups: int = 1, act: bool = True
+) -> nn.Sequential:
+    """`conv` without bias, `bn` and, with `act`, ReLU6. He's initialisation by fan-out, as in the paper."""
+    conv = nn.Conv2d(in_width, width, kernel, stride, kernel // 2, groups=groups, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    layers = OrderedDict[str, nn.Module](conv=conv, bn=nn.BatchNorm2d(width, BN_EPS, BN_MOMENTUM))
+    if act:
+        layers["act"] = nn.ReLU6(inplace=True)
+    return nn.Sequential(layers)
+
+
+class MBConv(nn.Module):
+    """Expand, depthwise, project. `residual` overrides the block's own rule, and changes no state-dict key."""
+
+    def __init__(self, in_width: int, block: Block, residual: bool | None = None) -> None:
+        super().__init__()
+        if residual and not block.keeps_shape(in_width):
+            raise InputError(f"{block} changes the shape of its {in_width}-channel input, so it cannot be residual")
+        self.residual = block.residual and block.keeps_shape(in_width) if residual is None else residual
+        mid = block.mid_width(in_width)
+        self.expand = conv_bn(in_width, mid, 1) if block.expansion > 1 else nn.Identity()
+        self.depthwise = conv_bn(mid, mid, block.kernel, block.stride, groups=mid)
+        self.project = conv_bn(mid, block.width, 1, act=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.project(self.depthwise(self.expand(x)))
+        return x + y if self.residual else y
+
+    def extra_repr(self) -> str:
+        return f"residual={self.residual}"

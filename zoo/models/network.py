@@ -1,0 +1,71 @@
+"""A fixed MBConv network: a published one, or what a search exports."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from zoo.models.architecture import Architecture
+from zoo.models.base import BlockNetwork
+from zoo.models.checks import channel_count, number
+from zoo.models.mbconv import BN_EPS, BN_MOMENTUM, MBConv, conv_bn
+
+
+class MBConvNetwork(BlockNetwork):
+    """The stem, head and classifier of `outline` around the given block modules, one for each of its blocks.
+
+    Only the widths and strides of the outline's blocks are read, so a supernet can pass any one of its paths.
+    """
+
+    def __init__(
+        self,
+        outline: Architecture,
+        blocks: Sequence[nn.Module],
+        num_classes: int = 1000,
+        in_chans: int = 3,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__(
+            conv_bn(channel_count(in_chans), outline.stem, outline.stem_kernel, outline.stem_stride),
+            blocks,
+            conv_bn(outline.blocks[-1].width, outline.head, 1),
+            shapes=[(block.width, block.stride) for block, _ in zip(outline.blocks, blocks, strict=True)],
+            stem_stride=outline.stem_stride,
+            width=outline.head,
+            num_classes=num_classes,
+            in_chans=in_chans,
+            dropout=dropout,
+        )
+
+
+class Network(MBConvNetwork):
+    """Plain modules, with no router. `architecture` may be given in its text form."""
+
+    def __init__(
+        self,
+        architecture: Architecture | str,
+        num_classes: int = 1000,
+        in_chans: int = 3,
+        *,
+        dropout: float = 0.0,
+        bn_eps: float = BN_EPS,
+        bn_momentum: float = BN_MOMENTUM,
+    ) -> None:
+        if not isinstance(architecture, Architecture):
+            architecture = Architecture.parse(architecture)
+        bn_eps, bn_momentum = number("bn_eps", bn_eps, 1e-12, 1), number("bn_momentum", bn_momentum, 0, 1)
+        blocks = [MBConv(in_width, block) for in_width, block in architecture.with_inputs()]
+        super().__init__(architecture, blocks, num_classes, in_chans, dropout)
+        self.architecture, self.bn_eps, self.bn_momentum = architecture, bn_eps, bn_momentum
+        for module in self.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.eps, module.momentum = bn_eps, bn_momentum
+
+    def options(self) -> dict[str, Any]:
+        """The JSON-able keywords that build this network again."""
+        return {
+            "architecture": str(self.architecture),
+            "dropout": self.dropout.p,
+            "bn_eps": self.bn_eps,
+            "bn_momentum": self.bn_momentum,
+        }
