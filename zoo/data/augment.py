@@ -1,0 +1,110 @@
+"""Crops, flips and RandAugment, driven by numbers that the caller draws and never by a global generator."""
+
+import contextlib
+import functools
+import math
+import random
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
+
+from zoo.errors import InputError
+
+SMALL = 64  # up to this size a crop is a shift; above it, a random resized crop
+_CENTRE = 0.875  # the share of a large image's shorter side that evaluation sees
+_RESAMPLE = Image.Resampling.BILINEAR
+_RAND_AUGMENT = re.compile(r"rand(-((m|mmax)\d+|n\d{1,2}|inc[01]|(mstd|p)\d+(\.\d+)?|t(weights|3a|3aw)))*")
+
+
+@dataclass(frozen=True)
+class Augment:
+    """`flip=None` leaves it to the data set: digits are not flipped. `rand_augment` is timm's config string."""
+
+    crop: bool = True
+    flip: bool | None = None
+    rand_augment: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.rand_augment is not None and not _is_rand_augment(self.rand_augment):
+            raise InputError(
+                f"{self.rand_augment!r} is not a RandAugment setting. Write one like rand-m9-n2-mstd0.5: 'rand', then "
+                "any of mN, nN, pX (0 to 1), mstdX, mmaxN, inc0, inc1, tweights, t3a and t3aw, joined by dashes."
+            )
+
+
+def _is_rand_augment(config: object) -> bool:
+    # timm passes over a section that it cannot parse, so a typo would silently train with the defaults.
+    if not isinstance(config, str) or not _RAND_AUGMENT.fullmatch(config):
+        return False
+    from timm.data.auto_augment import rand_augment_transform
+
+    transform = rand_augment_transform(config)
+    enough_ops = transform.choice_weights is None or transform.num_layers <= np.count_nonzero(transform.choice_weights)
+    return bool(enough_ops and transform.ops[0].prob <= 1)
+
+
+def centre_crop(image: Image.Image, size: int) -> Image.Image:
+    width, height = image.size
+    side = min(width, height) * (1 if size <= SMALL else _CENTRE)
+    left, top = (width - side) / 2, (height - side) / 2
+    return image.resize((size, size), _RESAMPLE, box=(left, top, left + side, top + side))
+
+
+def random_resized_crop(image: Image.Image, size: int, rng: np.random.Generator) -> Image.Image:
+    """8% to 100% of the area, at 3:4 to 4:3. torchvision's and timm's own draw from global generators."""
+    for _ in range(10):
+        area = image.width * image.height * rng.uniform(0.08, 1)
+        ratio = (4 / 3) ** rng.uniform(-1, 1)
+        width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < width <= image.width and 0 < height <= image.height:
+            left, top = int(rng.integers(image.width - width + 1)), int(rng.integers(image.height - height + 1))
+            return image.resize((size, size), _RESAMPLE, box=(left, top, left + width, top + height))
+    return centre_crop(image, size)
+
+
+def max_shift(size: int) -> int:
+    """CIFAR's usual 4 px in 32. Less for 28 px, whose short runs a larger shift only slows."""
+    return size // 8 if size >= 32 else size // 14
+
+
+def shift(pixels: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """Moves each NHWC image by its own pair of uniform draws, filling with black."""
+    count, size = pixels.shape[:2]
+    pad = max_shift(size)
+    padded = np.pad(pixels, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
+    top, left = (draws * (2 * pad + 1)).astype(np.int64).T
+    windows = sliding_window_view(padded, pixels.shape[1:], axis=(1, 2, 3))  # type: ignore[call-overload]
+    return windows[np.arange(count), top, left, 0]
+
+
+def rand_augment(pixels: np.ndarray, config: str, mean: tuple[float, ...], draws: np.ndarray) -> None:
+    """Applies timm's RandAugment in place to each NHWC image, seeded by that image's uniform draw."""
+    transform = _rand_augment_transform(config, tuple(round(255 * value) for value in mean))
+    planes = pixels[..., 0] if pixels.shape[-1] == 1 else pixels
+    with _borrowed_generators():
+        for plane, seed in zip(planes, (draws * 2**32).astype(np.int64).tolist(), strict=True):
+            random.seed(seed)
+            np.random.seed(seed ^ 0x5BD1E995)
+            plane[...] = np.asarray(transform(Image.fromarray(plane)))
+
+
+@functools.lru_cache(maxsize=8)
+def _rand_augment_transform(config: str, fill: tuple[int, ...]) -> Callable[[Image.Image], Image.Image]:
+    from timm.data.auto_augment import rand_augment_transform
+
+    return rand_augment_transform(config, {"img_mean": fill})
+
+
+@contextlib.contextmanager
+def _borrowed_generators() -> Iterator[None]:
+    """timm can draw only from Python's and NumPy's global generators, so they are put back as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

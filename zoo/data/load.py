@@ -1,0 +1,103 @@
+"""From what the user gave as `--data` to a `Data`."""
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from zoo.data.augment import centre_crop
+from zoo.data.dataset import Data, Source
+from zoo.data.decode import CorruptImage, read_header, read_image
+from zoo.data.holdout import generator, make_splits
+from zoo.data.identity import identify
+from zoo.data.named import read_sample
+from zoo.data.stores import MemoryStore, Store, printable
+from zoo.errors import InputError
+
+T = TypeVar("T")
+LARGE = 224
+MAX_IMAGE_SIZE = 4096
+PROBED_FILES = 256
+
+
+def load_data(
+    source: str | None = None,
+    *,
+    image_size: int | None = None,
+    seed: int = 0,
+    search: bool = False,
+    skip_corrupt: bool = False,
+    channels: int | None = None,
+) -> Data:
+    """Opens the sample (the default), a torchvision data set (`NAME` or `NAME:FOLDER`), an image folder or shards.
+
+    The answer depends on the arguments and the data alone, not on where the data lies or how it is listed.
+    """
+    if channels not in (None, 1, 3):
+        raise InputError(f"images can be read with 1 channel (grey) or 3 (colour), not {channels}.")
+    if image_size is not None and not 1 <= image_size <= MAX_IMAGE_SIZE:
+        raise InputError(f"--image-size must be from 1 to {MAX_IMAGE_SIZE}, and is {image_size}.")
+    try:
+        found = _read("sample" if source is None else os.fspath(source), skip_corrupt)
+        splits = make_splits(found, seed, search)
+    except OSError as error:
+        reason = f"cannot read {error.filename or source}: {error.strerror or error}"
+        raise InputError(printable(f"{reason}. Check the path and its permissions.")) from None
+    except InputError as error:
+        raise InputError(printable(str(error))) from None
+    sides, depths = zip(*_probe(found.train, skip_corrupt, read_header), strict=True)
+    channels = channels or max(depths)
+    image_size = image_size or min(LARGE, sorted(sides)[len(sides) // 2])
+    mean, std = _statistics(found.train, skip_corrupt, channels, min(image_size, LARGE))
+    return Data(
+        name=found.name,
+        classes=found.classes,
+        channels=channels,
+        image_size=image_size,
+        mean=mean,
+        std=std,
+        notice=printable(" ".join(found.notes)) or None,
+        identity=identify(found, splits, channels, image_size),
+        train=splits["train"],
+        arch=splits.get("arch"),
+        val=splits["val"],
+        test=splits.get("test"),
+        flip=found.flip,
+        skip_corrupt=skip_corrupt,
+    )
+
+
+def _read(source: str, skip_corrupt: bool) -> Source:
+    if source == "sample":
+        return read_sample()
+    raise InputError(f"--data {source!r} is not known.")
+
+
+def _probe(store: Store, skip_corrupt: bool, read: Callable[[Store, int], T]) -> list[T]:
+    """Reads a few images. They are the same ones for every seed, so that runs on one data set agree on its facts."""
+    count = len(store.labels)
+    wanted = 2048 if isinstance(store, MemoryStore) else PROBED_FILES
+    results, errors = [], []
+    for index in np.sort(generator(0, "probe").choice(count, min(count, wanted), replace=False)).tolist():
+        try:
+            results.append(read(store, index))
+        except CorruptImage as error:
+            if not skip_corrupt:
+                raise
+            errors.append(f"{error.path}: {error.reason}")
+    if not results:
+        problem = f"none of the {len(errors)} training images tried can be read, too many for --skip-corrupt"
+        raise InputError(printable(f"{problem}. The first is {errors[0]}. Check that the data is complete."))
+    return results
+
+
+def _statistics(store: Store, skip_corrupt: bool, channels: int, size: int) -> tuple[tuple[float, ...], ...]:
+    def sums(store: Store, index: int) -> np.ndarray:
+        pixels = np.asarray(centre_crop(read_image(store, index, channels, size), size), np.int64).reshape(-1, channels)
+        return np.stack([pixels.sum(0), (pixels**2).sum(0)])  # integers, so no processor rounds them differently
+
+    found = _probe(store, skip_corrupt, sums)
+    mean, square = np.sum(found, axis=0) / (len(found) * size**2)
+    std = np.sqrt(np.maximum(square - mean**2, 1))  # a constant channel must not divide by zero
+    return tuple(tuple(round(value / 255, 4) for value in values.tolist()) for values in (mean, std))
