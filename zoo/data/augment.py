@@ -77,7 +77,7 @@ def shift(pixels: np.ndarray, draws: np.ndarray) -> np.ndarray:
     pad = max_shift(size)
     padded = np.pad(pixels, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
     top, left = (draws * (2 * pad + 1)).astype(np.int64).T
-    windows = sliding_window_view(padded, pixels.shape[1:], axis=(1, 2, 3))  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, pixels.shape[1:], axis=(1, 2, 3))
     return windows[np.arange(count), top, left, 0]
 
 

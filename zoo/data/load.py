@@ -1,6 +1,8 @@
 """From what the user gave as `--data` to a `Data`."""
 
+import difflib
 import os
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,9 +11,11 @@ import numpy as np
 from zoo.data.augment import centre_crop
 from zoo.data.dataset import Data, Source
 from zoo.data.decode import CorruptImage, read_header, read_image
+from zoo.data.folder import find_shards, read_folder
 from zoo.data.holdout import generator, make_splits
 from zoo.data.identity import identify
-from zoo.data.named import read_sample
+from zoo.data.named import NAMES, read_named, read_sample
+from zoo.data.shards import expand, read_shards
 from zoo.data.stores import MemoryStore, Store, printable
 from zoo.errors import InputError
 
@@ -40,6 +44,8 @@ def load_data(
         raise InputError(f"--image-size must be from 1 to {MAX_IMAGE_SIZE}, and is {image_size}.")
     try:
         found = _read("sample" if source is None else os.fspath(source), skip_corrupt)
+        if len(found.classes) < 2:
+            raise InputError(f"{source} has only one class, {found.classes[0]!r}. A classifier needs two or more.")
         splits = make_splits(found, seed, search)
     except OSError as error:
         reason = f"cannot read {error.filename or source}: {error.strerror or error}"
@@ -71,7 +77,23 @@ def load_data(
 def _read(source: str, skip_corrupt: bool) -> Source:
     if source == "sample":
         return read_sample()
-    raise InputError(f"--data {source!r} is not known.")
+    name, _, folder = source.partition(":")
+    if known := NAMES.get(re.sub("[-_ ]", "", name.lower())):
+        return read_named(known, folder or None)
+    if re.match(r"\w+://|pipe:", source):
+        raise InputError(f"--data {source} is not a local path. Copy or mount the data, and give its folder.")
+    path = os.path.expanduser(source)
+    if os.path.isdir(path):
+        shards = find_shards(path)
+        return read_shards(shards, skip_corrupt) if shards else read_folder(path)
+    if os.path.isfile(path):
+        return read_shards([path], skip_corrupt)
+    if re.search(r"[*?\[{]", path):
+        return read_shards(expand(path), skip_corrupt)
+    names = ["sample", *NAMES.values()]
+    close = difflib.get_close_matches(name.lower(), names, 1)
+    advice = f"Did you mean {close[0]}?" if close else f"Give an image folder, tar shards or one of {', '.join(names)}."
+    raise InputError(f"--data {source!r} is neither a path that exists nor a known data set. {advice}")
 
 
 def _probe(store: Store, skip_corrupt: bool, read: Callable[[Store, int], T]) -> list[T]:

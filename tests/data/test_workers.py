@@ -1,0 +1,99 @@
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.data.files import make_folder, write
+from zoo.data import eval_batches, load_data, train_batches
+from zoo.errors import InputError
+
+# Like a trainer: it notes a signal, and goes on needing batches. It never closes the generator.
+TRAINER = """
+import multiprocessing, signal, sys
+from zoo.data import load_data, train_batches
+
+signals = []
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda number, frame: signals.append(number))
+data = load_data()
+batches = train_batches(data, data.train, batch_size=256, seed=0, workers=2)
+next(batches)
+print(*(child.pid for child in multiprocessing.active_children()), flush=True)
+sys.stdin.readline()
+for _ in range(50):
+    next(batches)
+print(len(set(signals)))
+"""
+linux = pytest.mark.skipif(sys.platform != "linux", reason="workers are guarded fully only on Linux")
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.fixture
+def trainer():
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command, root = [sys.executable, "-c", TRAINER], Path(__file__).parents[2]
+    with subprocess.Popen(command, cwd=root, text=True, start_new_session=True, **pipes) as process:
+        try:
+            workers = [int(pid) for pid in process.stdout.readline().split()]
+            assert len(workers) == 2 and all(map(is_running, workers))
+            yield process, workers
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@linux
+def test_trainer_gets_batches_after_its_whole_group_is_signalled_and_then_exits(trainer):
+    process, workers = trainer
+    os.killpg(process.pid, signal.SIGTERM)
+    os.killpg(process.pid, signal.SIGINT)
+    output, errors = process.communicate("\n", timeout=60)
+    assert (process.returncode, output) == (0, "2\n") and "Traceback" not in errors
+    assert not any(map(is_running, workers))
+
+
+@linux
+def test_workers_end_with_a_killed_trainer(trainer):
+    process, workers = trainer
+    process.kill()
+    deadline = time.monotonic() + 3  # PyTorch's own watchdog would take five
+    while any(map(is_running, workers)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not any(map(is_running, workers))
+
+
+def test_closing_the_generator_stops_its_workers(sample):
+    before = set(multiprocessing.active_children())
+    batches = train_batches(sample, sample.train, batch_size=8, seed=0, workers=2)
+    next(batches)
+    assert len(set(multiprocessing.active_children()) - before) == 2
+    batches.close()
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_an_error_stops_the_workers(tmp_path):
+    make_folder(tmp_path, {"train/a": 1, "train/b": 1, "val/b": 9})
+    write(tmp_path / "val" / "a" / "bad.png", b"")
+    data, before = load_data(str(tmp_path)), set(multiprocessing.active_children())
+    with pytest.raises(InputError) as caught:
+        list(eval_batches(data, data.val, batch_size=1, workers=2))
+    assert caught.value.path.endswith("bad.png") and set(multiprocessing.active_children()) <= before
+
+
+def test_images_in_memory_need_no_workers(sample):
+    before = set(multiprocessing.active_children())
+    batches = train_batches(sample, sample.train, batch_size=8, seed=0)
+    next(batches)
+    assert set(multiprocessing.active_children()) <= before
