@@ -1,0 +1,188 @@
+"""`attach`, and the `model.router` that it gives a model."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from . import private
+from .cost import Costs
+from .engine import Engine
+from .entry import intercept
+from .scope import Scope
+from .switch import Switch
+from .tie import Grads, anchor
+
+M = TypeVar("M", bound=nn.Module)
+KEY = "router.stream"
+PHASES = ("weights", "architecture", "both")
+ESTIMATORS = ("full", "two-path")
+
+
+class Router:
+    """`model.router`: reads and steers the routes of the model's gates. `attach` makes it."""
+
+    def __init__(self, engine: Engine, gates: dict[str, Switch]) -> None:
+        self._engine, self._gates = engine, gates
+        self._owns_stream = True  # Until a parent is attached.
+        self._costs = Costs([gate for gate in gates.values() if gate.learns])
+
+    def _named(self, route: list[int]) -> dict[str, int]:
+        return {name: route[gate.index] for name, gate in self._gates.items()}
+
+    @property
+    def route(self) -> dict[str, int]:
+        """The last training forward's choices, by the gates' module names. Empty before the first."""
+        return {} if self._engine.route is None else self._named(self._engine.route)
+
+    @private.eager
+    def sample(self) -> dict[str, int]:
+        """A fresh route, the same on all ranks that make the same calls. It does not advance the stream."""
+        engine = self._engine
+        engine.mailbox.collect(engine.stream, must=True)
+        return self._named(engine.sample(engine.stream.aside("sample")))
+
+    def replay(self, route: Mapping[str, int]) -> AbstractContextManager[None]:
+        """Forwards in this block take `route`, in training and in eval mode."""
+        for name in route.keys() - self._gates.keys():
+            raise ValueError(f"the route names {name!r}, which is no gate of this model")
+        ways = {}
+        for name, gate in self._gates.items():
+            if name not in route:
+                raise ValueError(f"the route has no entry for gate {name!r}")
+            if not hasattr(route[name], "__index__") or not 0 <= route[name] < gate.options:
+                raise ValueError(f"gate {name!r} takes 0 to {gate.options - 1}, not {route[name]!r}")
+            ways[gate.index] = operator.index(route[name])
+        return self._with(replayed=ways)
+
+    def phase(self, name: str, estimator: str = "full") -> AbstractContextManager[None]:
+        """Forwards in this block train the "weights" (as outside any block), the "architecture", or "both"."""
+        if name not in PHASES:
+            raise ValueError(f"the phase is one of {PHASES}, not {name!r}")
+        if estimator not in ESTIMATORS:
+            raise ValueError(f"the estimator is one of {ESTIMATORS}, not {estimator!r}")
+        return self._with(phase=name, estimator=estimator)
+
+    @contextmanager
+    def _with(self, **changes: Any) -> Iterator[None]:
+        engine, before = self._engine, self._engine.mode
+        if "replayed" in changes:  # Another routed model in the same parent may be replaying too.
+            changes["replayed"] = before.replayed | changes["replayed"]
+        engine.mode = dataclasses.replace(before, **changes)
+        try:
+            yield
+        finally:
+            engine.mode = before
+            if not private.in_backward():
+                engine.thaw()
+
+    @private.eager
+    def expected_cost(self) -> Tensor:
+        """The sum over the choices of probability times cost. In the "weights" phase the logits get no gradient."""
+        engine, choices = self._engine, self._costs.choices
+        if engine.scopes or private.in_backward():
+            with Scope(engine, nn.Module()) as scope:
+                if scope.forward.mode.trains_logits:
+                    return self._costs.differentiable([scope.logits_of(choice) for choice in choices])
+                return anchor(self._costs.constant(engine.logits.probabilities()))
+        if not engine.mode.trains_logits:
+            mistaken = engine.mode.phase is None and engine.trained_logits
+            return anchor(self._costs.constant(engine.logits.probabilities()), _refuse if mistaken else None)
+        engine.logits.watch()
+        cost = self._costs.differentiable([choice.logits for choice in choices])
+        wrapper = engine.wrapper and engine.wrapper()
+        return cost if wrapper is None else wrapper.average_after(cost, [choice.logits for choice in choices])
+
+
+def _refuse(_: Grads) -> None:
+    raise RuntimeError(
+        "expected_cost() was called after the phase block of its forward had ended, so it gives the logits no "
+        "gradient. Move the latency loss inside the model's forward, or inside the block."
+    )
+
+
+def attach(model: M, seed: int | None = None, group: dist.ProcessGroup | None = None) -> M:
+    """Finds the model's gates and gives it a `model.router`. Not a collective.
+
+    The first rank of `group` decides the routes: by its `seed`, or by its torch seed. Routed models inside
+    this one come under the new router.
+    """
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise TypeError("attach the model before wrapping it in DistributedDataParallel")
+    if hasattr(model, "router") and not isinstance(model.router, Router):
+        raise ValueError(
+            f"this {type(model).__name__} has an attribute 'router' already: rename it, or attach a parent"
+        )
+    modules = dict(model.named_modules())
+    gates = {name: module for name, module in modules.items() if isinstance(module, Switch)}
+    places = {id(part): (parent, name) for parent in modules.values() for name, part in _parts(parent)}
+    for index, (name, gate) in enumerate(gates.items()):
+        gate.index, gate.path = index, name
+        gate.locate(places)
+    engine = Engine(list(gates.values()), torch.initial_seed() if seed is None else operator.index(seed), group)
+    for gate in gates.values():
+        gate.engine = engine
+    if "router" not in vars(model):
+        model.register_state_dict_post_hook(_save_stream)
+        model.register_load_state_dict_pre_hook(_load_stream)
+    vars(model)["router"] = Router(engine, gates)
+    for name, module in modules.items():
+        router = vars(module).get("router")
+        if isinstance(router, Router):
+            router._engine, router._owns_stream = engine, module is model
+            intercept(engine, module, name, whole=True)
+        elif _holds_gate(module):
+            intercept(engine, module, name, whole=False)
+    return model
+
+
+def _parts(module: nn.Module) -> list[tuple[str, object]]:
+    return [*module.named_children(), *module.named_parameters(recurse=False)]
+
+
+def _holds_gate(module: nn.Module) -> bool:
+    containers = (nn.ModuleList, nn.ModuleDict)
+    if isinstance(module, (Switch, *containers)) or type(module) is nn.Sequential:
+        return False
+    children = list(module.children())
+    children += [item for child in children if isinstance(child, containers) for item in child.children()]
+    return any(isinstance(child, Switch) for child in children)
+
+
+def _save_stream(model: Any, state: dict[str, Any], prefix: str, _: object) -> None:
+    if model.router._owns_stream:
+        engine = model.router._engine
+        engine.mailbox.collect(engine.stream, must=False)
+        state[prefix + KEY] = engine.stream.state()
+
+
+def _load_stream(model: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    engine, errors = model.router._engine, rest[-1]
+    engine.logits.forget()
+    if prefix + KEY in state:
+        stream = state.pop(prefix + KEY)  # From `load_state_dict`'s own copy.
+        if model.router._owns_stream:
+            try:
+                engine.stream.load(stream)
+            except ValueError as error:
+                errors.append(f"cannot load {prefix + KEY}: {error}")
+            else:
+                engine.mailbox.post(engine.stream)
+                engine.mailbox.settled = True
+
+
+def strip(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy without the routers' streams, for a model that has no router."""
+    stripped = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
+    for key in state_dict:
+        if key == KEY or key.endswith("." + KEY):
+            del stripped[key]
+    return stripped

@@ -1,0 +1,82 @@
+"""Small messages between the ranks' hosts, on a gloo group of their own: no device waits for them."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .errors import OutOfStepError, name_ranks
+from .handshake import gather, ranks_of
+
+_LATE = timedelta(seconds=1)
+
+
+class Channel:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
+        self.rank, self.ranks, self.timeout = dist.get_rank(group), ranks_of(group), timeout
+        # Not `new_group`, which ranks outside `group` would have to call too.
+        name = gather(secrets.token_hex(8), group, device)[0]
+        self.store = dist.PrefixStore(f"router/{name}", group.get_group_store())
+        self._gloo: Any = dist.ProcessGroupGloo(self.store, self.rank, len(self.ranks), timeout + 5 * _LATE)
+        self._options = dist.AllreduceOptions()
+        self._options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        self._sent = 0
+        self._last: Any = None
+
+    def send(self, values: Tensor) -> Message:
+        """Starts taking the maximum of `values` over the ranks."""
+        self._sent += 1
+        self._last = self._gloo.allreduce([values], self._options)
+        return Message(self, self._sent, values, self._last)
+
+    def drain(self) -> None:
+        """A message still in flight when Python exits would abort the process."""
+        if self._last is not None:
+            with suppress(RuntimeError):
+                self._last.wait(2 * _LATE)
+
+
+class Message:
+    def __init__(self, channel: Channel, number: int, values: Tensor, work: Any) -> None:
+        self._channel, self._number, self._values, self._work = channel, number, values, work
+
+    def _arrives(self, within: timedelta) -> bool:
+        try:
+            self._work.wait(within)
+        except RuntimeError:
+            return False
+        return True
+
+    def receive(self) -> Tensor:
+        channel, began = self._channel, time.monotonic()
+        if self._arrives(_LATE):
+            return self._values
+        # Each rank that waits says so in the store. Those that never do are the ones to name.
+        with suppress(RuntimeError):
+            channel.store.set(f"waiting/{channel.rank}", str(self._number))
+        if self._arrives(max(channel.timeout - _LATE, _LATE)):
+            return self._values
+        waited = time.monotonic() - began
+        time.sleep(1.5 * _LATE.total_seconds())
+        absent = [rank for index, rank in enumerate(channel.ranks) if index != channel.rank and not self._waits(index)]
+        timed_out = waited >= channel.timeout.total_seconds() - 0.1
+        raise OutOfStepError(
+            f"rank {channel.ranks[channel.rank]} waited {waited:.0f} s for {name_ranks(absent) if absent else 'the others'} "
+            f"to average gradients, {'which is the timeout' if timed_out else 'and lost the connection'}. A rank has "
+            "stopped, or makes fewer backward passes. Stop together with router.any_rank, use join() for uneven "
+            "inputs, or allow a long pause with distribute(model, timeout=...)."
+        )
+
+    def _waits(self, index: int) -> bool:
+        store, key = self._channel.store, f"waiting/{index}"
+        try:
+            return store.check([key]) and int(store.get(key)) >= self._number
+        except RuntimeError:  # The store went with its rank.
+            return False

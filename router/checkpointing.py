@@ -1,0 +1,100 @@
+"""Activation checkpointing that updates BatchNorm once."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from . import private
+from .compiling import own_copy
+from .tensors import replace, scratch_buffers, tensors_in
+from .tie import anchor
+
+
+@private.eager_frame
+def checkpoint(module: nn.Module, *args: Any, reentrant: bool = False, **kwargs: Any) -> Any:
+    """`module(*args, **kwargs)`, recomputed in backward instead of stored.
+
+    Unlike PyTorch's, the recompute leaves running statistics alone; and the reentrant kind takes and returns
+    tensors in lists, dicts and dataclasses, and trains the module even if no input has a gradient.
+    """
+    if not torch.is_grad_enabled():
+        return module(*args, **kwargs)
+    run = _Run(module, (args, kwargs))
+    results = torch.utils.checkpoint.checkpoint(run, *run.inputs(reentrant), use_reentrant=reentrant)
+    return run.output(results)
+
+
+class _Run:
+    """The call as a function from tensors to tensors. It keeps their places, and none of them."""
+
+    @private.eager
+    def __init__(self, module: nn.Module, arguments: Any) -> None:
+        self._module = module
+        self._tensors = tensors_in(arguments)
+        self._arguments = _Shape(arguments, self._tensors)
+        self._output: _Shape | None = None
+
+    @private.eager
+    def inputs(self, reentrant: bool) -> list[Tensor]:
+        tensors, self._tensors = self._tensors, []
+        if reentrant and not any(t.requires_grad for t in tensors):
+            tensors.append(torch.empty(0, requires_grad=True))
+        return tensors
+
+    @private.eager
+    def output(self, tensors: tuple[Tensor, ...]) -> Any:
+        assert self._output is not None
+        return self._output.fill(tensors)
+
+    @private.eager_frame
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        args, kwargs = self._arguments.fill(tensors)
+        with self._statistics():
+            return self._flatten(own_copy(self._module, "checkpointed", _call, "")(self._module, args, kwargs))
+
+    @private.eager
+    def _statistics(self) -> Any:
+        return nullcontext() if self._output is None else _Eagerly(scratch_buffers(self._module))
+
+    @private.eager
+    def _flatten(self, output: Any) -> tuple[Tensor, ...]:
+        tensors = tensors_in(output)
+        if self._output is None:
+            self._output = _Shape(output, tensors)
+        elif not any(t.requires_grad for t in tensors):  # The reentrant kind raises if nothing here trains.
+            tensors = [anchor(t) if t.is_floating_point() else t for t in tensors]
+        return tuple(tensors)
+
+
+def _call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return module(*args, **kwargs)
+
+
+class _Eagerly:
+    """Hides a context manager's own code from `torch.compile`."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    @private.eager
+    def __enter__(self) -> None:
+        self._context.__enter__()
+
+    @private.eager
+    def __exit__(self, *error: Any) -> Any:
+        return self._context.__exit__(*error)
+
+
+class _Shape:
+    """A container with marks where its tensors were."""
+
+    def __init__(self, value: Any, tensors: list[Tensor]) -> None:
+        self._marks = [torch.empty(0) for _ in tensors]
+        self._value = replace(value, tensors, self._marks)
+
+    @private.eager
+    def fill(self, tensors: tuple[Tensor, ...]) -> Any:
+        return replace(self._value, self._marks, tensors[: len(self._marks)])

@@ -1,0 +1,64 @@
+"""Collectives by which a training loop keeps its ranks together."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .engine import engines_of
+from .errors import OutOfStepError, name_ranks
+from .handshake import adopt, gather, ranks_of, require_same, several_ranks
+from .tensors import digest, raw_bytes
+
+
+def _device(group: dist.ProcessGroup | None) -> torch.device:
+    backend = dist.get_backend(group)
+    on_host = "gloo" in backend or not torch.accelerator.is_available()
+    accelerator = None if on_host else torch.accelerator.current_accelerator()
+    return (
+        torch.device(accelerator.type, torch.accelerator.current_device_index()) if accelerator else torch.device("cpu")
+    )
+
+
+def any_rank(flag: object, group: dist.ProcessGroup | None = None) -> bool:
+    """Collective. True on every rank if `flag` is true on any: for stopping early together."""
+    if not several_ranks(group):
+        return bool(flag)
+    vote = torch.tensor([int(bool(flag))], device=_device(group))
+    dist.all_reduce(vote, dist.ReduceOp.MAX, group)
+    return bool(vote.item())
+
+
+def verify(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
+    """Collective. Raises `OutOfStepError` on every rank unless parameters and streams are the same, bit for bit.
+
+    Buffers are not compared: under stock DDP each rank has BatchNorm statistics of its own.
+    """
+    if isinstance(model, DistributedDataParallel):
+        model, group = model.module, model.process_group if group is None else group
+    engines = engines_of(model)
+    if group is None and engines:
+        group = engines[0].group
+    if not several_ranks(group):
+        return
+    parameters = dict(model.named_parameters())
+    layout = [line for engine in engines for line in engine.layout()] + shapes(model)
+    sums = [digest(raw_bytes(parameter)) for parameter in parameters.values()]
+    streams = [(engine.stream.get(), engine.mailbox.settled) for engine in engines]
+    layouts, all_sums, all_streams = zip(*gather((layout, sums, streams), group, _device(group)), strict=True)
+    require_same(layouts, group, "the ranks built different models")
+    ranks = ranks_of(group)
+    for name, values in zip(parameters, zip(*all_sums, strict=True), strict=True):
+        if others := [rank for rank, value in zip(ranks, values, strict=True) if value != values[0]]:
+            raise OutOfStepError(f"{name} on {name_ranks(others)} differs from rank {ranks[0]}'s")
+    for engine, states in zip(engines, zip(*all_streams, strict=True), strict=True):
+        if any(settled for _, settled in states):
+            # A rank that has yet to draw will take the first rank's stream.
+            held = [stream if settled else states[0][0] for stream, settled in states]
+            lines = [[f"seed {seed} at step {step}"] for seed, step in held]
+            require_same(lines, group, "the ranks' route streams (router.stream) differ")
+        adopt([engine], [states[0][0]])
+
+
+def shapes(model: nn.Module) -> list[str]:
+    return [f"{name} {tuple(p.shape)} {p.dtype}" for name, p in model.named_parameters()]

@@ -1,0 +1,62 @@
+"""The expected cost of a model's choices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+
+class Costs:
+    """A choice inside another's candidate counts only as often as that candidate runs."""
+
+    def __init__(self, choices: list[Any]) -> None:
+        self.choices = choices
+        self._conditions: dict[nn.Module, list[tuple[int, list[int]]]] = {choice: [] for choice in choices}
+        for row, outer in enumerate(choices):
+            ways: dict[nn.Module, list[int]] = {}
+            for way, candidate in enumerate(outer.candidates):
+                for inner in candidate.modules():
+                    if inner in self._conditions:
+                        ways.setdefault(inner, []).append(way)
+            for inner, holding in ways.items():
+                self._conditions[inner].append((row, holding))
+        self._table: tuple[object, Tensor] | None = None
+
+    def _rows(self) -> list[tuple[float, ...]]:
+        if all(choice.costs is None for choice in self.choices):
+            raise RuntimeError("expected_cost() needs a Choice with costs: Choice(candidates, costs=[...])")
+        return [choice.costs or (0.0,) * choice.options for choice in self.choices]
+
+    def _reach(self, choice: nn.Module, probabilities: Any) -> Any:
+        return math.prod(sum(probabilities[row][way] for way in ways) for row, ways in self._conditions[choice])
+
+    def constant(self, probabilities: dict[int, list[float]]) -> Tensor:
+        """From the host's copy of the probabilities: one kernel, and no gradient."""
+        costs, rows = self._rows(), [probabilities[choice.index] for choice in self.choices]
+        total = sum(
+            self._reach(choice, rows) * sum(p * cost for p, cost in zip(row, prices, strict=True))
+            for choice, row, prices in zip(self.choices, rows, costs, strict=True)
+        )
+        logits = self.choices[0].logits
+        return logits.new_full((), total, dtype=torch.promote_types(logits.dtype, torch.float32))
+
+    def differentiable(self, logits: Sequence[Tensor]) -> Tensor:
+        costs = self._rows()
+        device, dtype = logits[0].device, torch.promote_types(logits[0].dtype, torch.float32)
+        rows = [row.to(device) for row in logits]
+        even = len({len(row) for row in rows}) == 1
+        padded = torch.stack(rows) if even else pad_sequence(rows, batch_first=True, padding_value=-math.inf)
+        probabilities = padded.softmax(1, dtype=dtype)
+        if self._table is None or self._table[0] != (costs, device, dtype):
+            table = [[*row, *[0.0] * (padded.shape[1] - len(row))] for row in costs]
+            with torch.inference_mode(False):
+                self._table = (costs, device, dtype), torch.tensor(table, dtype=dtype, device=device)
+        each = (probabilities * self._table[1]).sum(1)
+        if any(self._conditions.values()):
+            each = torch.stack([each[row] * self._reach(c, probabilities) for row, c in enumerate(self.choices)])
+        return each.sum()

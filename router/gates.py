@@ -1,0 +1,169 @@
+"""The three gates that a model is built from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import private
+from .compiling import call_apart
+from .estimators import keep_inputs, with_gate_gradient
+from .scope import Scope
+from .switch import Part, Switch
+
+
+class _Survivor(Switch):
+    """A gate with one branch, which a route keeps (1) or drops (0)."""
+
+    options = 2
+
+    def __init__(self, survival: float, paper_scaling: bool) -> None:
+        super().__init__()
+        self.survival = survival
+        self.paper_scaling = paper_scaling
+
+    @property
+    def survival(self) -> float:
+        return self._survival
+
+    @survival.setter
+    def survival(self, value: float) -> None:
+        if not 0 <= value <= 1:
+            raise ValueError(f"survival is a probability from 0 to 1, not {value!r}")
+        self._survival = float(value)
+
+    def chances(self) -> list[float]:
+        return [1 - self._survival, self._survival]
+
+    def likeliest(self) -> int:
+        return 1
+
+    def extra_repr(self) -> str:
+        return f"survival={self._survival:g}" + ", paper_scaling=True" * self.paper_scaling
+
+    @private.eager
+    def _scale(self, kept: int) -> float:
+        if not kept:
+            return 0.0
+        if self.paper_scaling:
+            return 1.0 if self.training else self._survival
+        if self.training and not self._survival:
+            raise ValueError(f"the replayed route keeps {self.path!r}, whose survival is 0: its scale is infinite")
+        return 1 / self._survival if self.training else 1.0
+
+
+class Skip(_Survivor):
+    """`x + branch(x) / survival` when kept, `x` when dropped, and `x + branch(x)` in eval mode.
+
+    `shortcut(x)` stands for `x` if given. With `paper_scaling` the branch is not scaled in training,
+    and is multiplied by `survival` in eval mode. Further arguments of a call go to the branch.
+    """
+
+    def __init__(
+        self,
+        branch: nn.Module,
+        survival: float,
+        shortcut: Callable[[Tensor], Tensor] | None = None,
+        paper_scaling: bool = False,
+    ) -> None:
+        super().__init__(survival, paper_scaling)
+        if not isinstance(branch, nn.Module):
+            raise TypeError(f"a Skip's branch must be an nn.Module, not {type(branch).__name__}")
+        self.branch = branch
+        self.shortcut = shortcut
+
+    def branches(self) -> list[list[Part]]:
+        return [[], [self.branch]]
+
+    @private.eager_frame
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        with Scope(self.engine, self) as scope:
+            scale = self._scale(scope.take(self, (args, kwargs)))
+            y = x if self.shortcut is None else call_apart(self, "shortcut", self.shortcut, (x,), {})
+            if scale:
+                y = torch.add(y, call_apart(self, "branch", self.branch, (x, *args), kwargs), alpha=scale)
+            return scope.finish(y)
+
+
+class Gate(_Survivor):
+    """Switches modules of a block that you wrote. Calling it gives 0.0 when dropped, else the branch's scale.
+
+    `owns` lists the modules (or parameters) that run only when the gate is kept. They stay where they are,
+    so no state-dict key changes.
+    """
+
+    def __init__(self, survival: float, owns: Iterable[Part] | Part, paper_scaling: bool = False) -> None:
+        super().__init__(survival, paper_scaling)
+        parts = [owns] if isinstance(owns, nn.Module | Tensor) else list(owns)
+        for part in parts:
+            if not isinstance(part, nn.Module | nn.Parameter):
+                raise TypeError(f"a Gate owns modules and parameters, not {type(part).__name__}")
+        self._given = parts
+        self._places: list[tuple[nn.Module, str]] | None = None
+
+    def locate(self, places: dict[int, tuple[nn.Module, str]]) -> None:
+        # From here on a part is whatever stands in its place: `convert_sync_batchnorm` replaces modules.
+        for part in self.branches()[1]:
+            if id(part) not in places:
+                raise ValueError(f"gate {self.path!r} owns a {type(part).__name__} that is not part of the model")
+        self._places, self._given = [places[id(part)] for part in self.branches()[1]], []
+
+    def branches(self) -> list[list[Part]]:
+        return [[], self._given if self._places is None else [getattr(*place) for place in self._places]]
+
+    @private.eager
+    def forward(self) -> float:
+        with Scope(self.engine, self) as scope:
+            scale = self._scale(scope.take(self))
+            scope.finish(None)
+            return scale
+
+
+class Choice(Switch):
+    """Runs one of `candidates`, drawn from the softmax of `logits`; the likeliest in eval mode.
+
+    `costs` gives each candidate's price, such as its latency, for `model.router.expected_cost()`.
+    """
+
+    def __init__(self, candidates: Iterable[nn.Module], costs: Iterable[float] | None = None) -> None:
+        super().__init__()
+        self.candidates = nn.ModuleList(candidates)
+        if not self.candidates or any(candidate is None for candidate in self.candidates):
+            raise ValueError("a Choice needs one or more candidates, each an nn.Module")
+        self.options = len(self.candidates)
+        self.logits = nn.Parameter(torch.zeros(self.options))
+        self.costs = costs
+
+    @property
+    def costs(self) -> Any:
+        """A tuple of floats, or None. No buffer: `half()` and weight averaging would round it."""
+        return self._costs
+
+    @costs.setter
+    def costs(self, values: Iterable[float] | None) -> None:
+        costs = None if values is None else tuple(float(value) for value in values)
+        if costs is not None and (len(costs) != self.options or not all(map(math.isfinite, costs))):
+            raise ValueError(f"a Choice of {self.options} candidates needs {self.options} finite costs, not {costs}")
+        self._costs = costs
+
+    learns = True
+
+    def branches(self) -> list[list[Part]]:
+        return [[candidate] for candidate in self.candidates]
+
+    def likeliest(self) -> int:
+        return int(self.logits.argmax())
+
+    @private.eager_frame
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with Scope(self.engine, self) as scope:
+            index = scope.take(self, (args, kwargs))
+            inputs = keep_inputs(scope, self, (args, kwargs))
+            output = call_apart(self, index, self.candidates[index], args, kwargs)
+            if inputs is not None:
+                output = with_gate_gradient(scope, self, inputs, output)
+            return scope.finish(output)

@@ -1,0 +1,87 @@
+"""Keeps a host copy of the choices' probabilities, so that drawing a route does not wait for the device."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from . import private
+from .stream import softmax
+from .tensors import raw_bytes
+
+_watched: weakref.WeakSet[HostLogits] = weakref.WeakSet()
+_hooks: list[object] = []
+
+
+@private.eager
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    for logits in list(_watched):
+        logits.after_step(optimizer)
+
+
+def _stamp(logits: Tensor) -> object:
+    """Changes when the values do. On an accelerator, writes through `.data` and by fused optimizers slip past."""
+    return raw_bytes(logits) if logits.is_cpu else (logits.data_ptr(), private.version(logits))
+
+
+class HostLogits:
+    def __init__(self, choices: list[Any]) -> None:
+        self._choices = choices
+        self._stamps: list[object] | None = None
+        self._probabilities: dict[int, list[float]] = {}
+        self._pairs: dict[int, tuple[set[int], Tensor]] = {}
+
+    def probabilities(self) -> dict[int, list[float]]:
+        """By gate index."""
+        tensors = [choice.logits for choice in self._choices]
+        stamps = [_stamp(tensor) for tensor in tensors]
+        if tensors and stamps != self._stamps:
+            values = torch.cat([tensor.detach().to(tensors[0].device) for tensor in tensors]).tolist()
+            start = 0
+            for choice in self._choices:
+                row, start = values[start : start + choice.options], start + choice.options
+                if not math.isfinite(max(row)) or any(map(math.isnan, row)):
+                    raise FloatingPointError(f"no route can be drawn: the logits of {choice.path!r} are {row}")
+                self._probabilities[choice.index] = softmax(row)
+            self._stamps = stamps
+        return self._probabilities
+
+    def forget(self) -> None:
+        self._stamps = None
+
+    def watch(self) -> None:
+        """The logits are being trained: from now on, follow every optimizer's steps."""
+        if not _hooks:
+            _hooks.append(register_optimizer_step_post_hook(_after_step))
+        _watched.add(self)
+
+    def note_pair(self, choice: Any, pair: tuple[int, ...]) -> None:
+        """The two-path estimator gave `pair` a gradient. Accumulated pairs are shifted together."""
+        self._pairs.setdefault(choice.index, (set(), choice.logits.detach().clone()))[0].update(pair)
+
+    def drop_cleared_pairs(self) -> None:
+        """A gradient that was cleared without a step, as after an overflow, owes no shift."""
+        for choice in self._choices:
+            if choice.logits.grad is None:
+                self._pairs.pop(choice.index, None)
+
+    @torch.no_grad()
+    def after_step(self, optimizer: Optimizer) -> None:
+        trained = [choice for choice in self._choices if choice.logits.grad is not None]
+        held = {id(p) for group in optimizer.param_groups for p in group["params"]} if trained else set()
+        for choice in trained:
+            if id(choice.logits) not in held:
+                continue
+            self.forget()
+            if choice.index in self._pairs:
+                sampled, before = self._pairs.pop(choice.index)
+                # Single elements, since indexing by a list would copy it to the device and wait.
+                old, new = (torch.stack([t[i] for i in sorted(sampled)]) for t in (before, choice.logits))
+                shift = old.logsumexp(0) - new.logsumexp(0)
+                for index in sampled:
+                    choice.logits[index] += shift

@@ -1,0 +1,175 @@
+"""Every use of a private PyTorch name, with its reason. `test_private.py` fails when PyTorch changes one."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+F = TypeVar("F", bound=Callable[..., Any])
+_C: Any = torch._C
+
+
+def eager(function: F) -> F:
+    """`torch.compile` traces neither this function nor its callees. The public spelling imports the compiler."""
+    return cast(F, torch._disable_dynamo(function))
+
+
+def eager_frame(function: F) -> F:
+    """`torch.compile` leaves this function alone, but compiles what it calls."""
+    return cast(F, torch._disable_dynamo(function, recursive=False))
+
+
+# The autograd engine has no public way to say where it is, or to run something when it is done.
+
+
+def backward_id() -> int:
+    """Names the running backward pass; -1 outside one. A reentrant checkpoint starts one of its own."""
+    return _C._current_graph_task_id()
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+def backward_is_whole() -> bool:
+    """False in `autograd.grad` and `backward(inputs=...)`, which may accumulate nothing."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def will_run(node: Any) -> bool:
+    return _C._will_engine_execute_node(node)
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes as they are made, which tells which forward a node belongs to."""
+    return _C._autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def run_last(node: Any) -> None:
+    """Of the nodes that are ready, the engine takes the highest number first."""
+    node._set_sequence_nr(0)
+
+
+def in_function_forward() -> bool:
+    """Tells a reentrant checkpoint's first run from `no_grad`: only the former turns forward-mode AD off too."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls back when the outermost running backward pass has ended, and DDP has finished with it."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def at_end() -> None:
+        outer = _C._current_autograd_node()
+        if outer is None:
+            queue(callback)  # Behind DDP's own callback, whenever that was queued.
+            return
+
+        def retry(*_: object) -> None:
+            handle.remove()
+            after_backward(callback)
+
+        handle = outer.register_hook(retry)
+
+    queue(at_end)
+
+
+def version(tensor: Tensor) -> int:
+    """Counts in-place changes without reading the device."""
+    return tensor._version
+
+
+# Loops over hundreds of tensors in each step: these run in C++, or skip building every tensor's name.
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    flat = _C._nn.flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat  # A single tensor comes back as a view.
+
+
+def unflatten_into(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(tensors), _C._nn.unflatten_dense_tensors(flat, tensors))
+
+
+def modules_of(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    """Like `modules()`, several times faster, but a shared module comes more than once."""
+    found = list(roots)
+    for module in found:
+        found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
+def parameters_of(roots: Iterable[nn.Module]) -> list[Tensor]:
+    return [p for module in modules_of(roots) for p in module._parameters.values() if p is not None]
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+# DDP and FSDP.
+
+
+def active_ddp() -> DistributedDataParallel | None:
+    """The wrapper whose forward is running. A model has no other way to learn how it is distributed."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Both FSDP versions set this mark."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    return cast(Any, group._get_backend(device)).options._timeout
+
+
+def joining(ddp: DistributedDataParallel) -> bool:
+    return ddp._join_config.enable
+
+
+def join_throws(ddp: DistributedDataParallel) -> bool:
+    return ddp._join_config.enable and ddp._join_config.throw_on_early_termination
+
+
+def _copy_then(ddp: DistributedDataParallel, then: Callable[[Any, int], None], is_last: bool) -> None:
+    DistributedDataParallel._sync_final_model(ddp, is_last)
+    then(ddp, ddp._authoritative_rank)
+
+
+def after_join(ddp: DistributedDataParallel, then: Callable[[Any, int], None]) -> None:
+    """`join` ends by copying the last rank's weights to all. Calls `then(ddp, that rank)` behind that copy."""
+    vars(ddp)["_sync_final_model"] = partial(_copy_then, ddp, then)
+
+
+class BareDDP(DistributedDataParallel):
+    """DDP's checks, first broadcast and `no_sync`, without the reducer, whose buckets hold every gradient."""
+
+    def _ddp_init_helper(self, *args: Any, **kwargs: Any) -> None:
+        self._passing_sync_batchnorm_handle(self.module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_default_group()
+        return {key: value for key, value in vars(self).items() if key != "process_group"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+        self.process_group = cast(dist.ProcessGroup, dist.group.WORLD)
+
+    def running(self) -> AbstractContextManager[None]:
+        """Makes this the `active_ddp()`."""
+        return self._inside_ddp_forward()
+
+    def end_join(self, is_last: bool) -> None:
+        self._sync_final_model(is_last)

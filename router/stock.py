@@ -1,0 +1,165 @@
+"""What stock DDP needs: a gradient for every parameter in every step. Idle ones get zeros, taken back afterwards."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from . import private
+from .engine import Engine
+from .errors import OutOfStepError
+from .handshake import agree, share_after_join
+from .tie import Grads, tie
+
+if TYPE_CHECKING:
+    from .scope import Scope
+
+_states: weakref.WeakKeyDictionary[DistributedDataParallel, Stock] = weakref.WeakKeyDictionary()
+_SUSPECT_STEPS = 100
+
+
+class Stock:
+    """The router's state for one stock wrapper."""
+
+    @staticmethod
+    def of(ddp: DistributedDataParallel) -> Stock:
+        if ddp not in _states:
+            _states[ddp] = Stock(ddp)
+        return _states[ddp]
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self._ddp = weakref.ref(ddp)
+        # This mode finds idle parameters by itself, and ties would hide those that only some ranks use.
+        self._ties = ddp.static_graph or not ddp.find_unused_parameters
+        self._streams: weakref.WeakKeyDictionary[Engine, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._zeroed: dict[int, Tensor] = {}
+        self._scheduled = self._armed = self._output_ignored = False
+        self._reductions = self._suspect = 0
+        private.after_join(ddp, share_after_join)
+        if self._ties:
+            embeddings = (m for m in ddp.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+            sparse = {id(module.weight) for module in embeddings if module.sparse}
+            handles = [
+                p.register_hook(partial(self._on_gradient, weakref.ref(p), id(p) in sparse))
+                for p in ddp.parameters()
+                if p.requires_grad
+            ]
+            weakref.finalize(ddp, lambda: [handle.remove() for handle in handles])
+
+    def begin(self, engine: Engine) -> Stock | None:
+        """At the start of a forward with gradients. Returns None if it needs no ties."""
+        ddp = self._ddp()
+        assert ddp is not None
+        if self._scheduled:  # The last backward raised.
+            self._take_back()
+        if engine not in self._streams:
+            if any(gate.training for gate in engine.gates):
+                agree([engine], ddp.process_group, ddp.device, by_store=private.joining(ddp))
+                self._streams[engine] = engine.stream.get()
+        elif self._streams[engine] != engine.stream.get():
+            self._suspect = _SUSPECT_STEPS  # Moved outside DDP, perhaps on this rank alone.
+        self._armed |= ddp.require_backward_grad_sync
+        return self if self._ties else None
+
+    def end(self, engine: Engine) -> None:
+        if engine in self._streams:
+            self._streams[engine] = engine.stream.get()
+
+    def tie_outputs(self, scope: Scope, output: Any, tensors: list[Tensor], idle: list[Tensor]) -> Any:
+        """One node for all outputs, so that the graph is the same whichever of them the loss uses."""
+        assert scope.engine is not None
+        forward, choices = scope.forward, scope.engine.choices
+        if not scope.method:
+            inside = set(private.modules_of([scope.module]))
+            choices = [choice for choice in choices if choice in inside]
+        choices = [choice for choice in choices if choice.logits.requires_grad]
+        logits = [choice.logits for choice in choices]
+        token = None
+        if forward.needs_stand_ins and forward.mode.trains_logits and logits and not scope.again:
+            forward.stand_ins = {choice.index: choice.logits.detach().requires_grad_() for choice in choices}
+            token = _Collect.apply(list(forward.stand_ins.values()), *logits)
+            private.run_last(token.grad_fn)
+        if not idle and not logits and not tensors[0].requires_grad:
+            return output
+        # A gradient on the token's device keeps its node in that device's queue, behind the recomputes.
+        extra = [] if token is None else [torch.zeros_like(token)]
+        on_backward = partial(self._on_backward, self._reductions, extra)
+        return tie(output, tensors, ([] if token is None else [token]) + logits + idle, on_backward)
+
+    def _on_backward(self, reductions: int, extra: list[Tensor], grads: Grads) -> Grads:
+        if private.backward_is_whole():
+            if reductions < self._reductions and not self._armed:
+                raise RuntimeError(
+                    "stock DDP averages only the first backward after a forward, so this one would leave the ranks "
+                    "with different gradients. Sum the losses and call backward once, alternate forward and "
+                    "backward, or use router.distribute(model)."
+                )
+            self._schedule()
+        self._output_ignored |= any(grad is None for grad in grads)
+        return [*grads, *extra]
+
+    def _on_gradient(self, reference: weakref.ref[Tensor], sparse: bool, grad: Tensor | None) -> None:
+        parameter = reference()
+        if grad is not None:
+            self._zeroed.pop(id(parameter), None)
+        elif parameter is not None and parameter.grad is None:
+            # Left undefined on the first step, `static_graph` would never average this parameter again.
+            zeros = torch.zeros_like(parameter)
+            parameter.grad = zeros.to_sparse(1) if sparse else zeros
+            self._zeroed[id(parameter)] = parameter
+            self._schedule()
+
+    def _schedule(self) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            private.after_backward(self._after_backward)
+
+    def _after_backward(self) -> None:
+        self._reductions += self._armed
+        # Reading the averaged zeros waits for the device, so it takes a reason.
+        if self._zeroed and (self._output_ignored or self._suspect):
+            grads = [p.grad for p in self._zeroed.values() if p.grad is not None]
+            used = torch.stack([(g.to_dense() if g.is_sparse else g).any().to(grads[0].device) for g in grads]).tolist()
+            if any(used) and self._suspect and not self._output_ignored:
+                raise OutOfStepError(
+                    f"rank {torch.distributed.get_rank()} skipped a branch that another rank ran. Its stream moved "
+                    "outside DDP: by a training forward with gradients on the inner model, or by loading a state."
+                )
+            # Another rank's loss used the output that this one ignored.
+            self._zeroed = {key: p for (key, p), keep in zip(self._zeroed.items(), used, strict=True) if not keep}
+        self._suspect = max(0, self._suspect - 1)
+        self._armed = False
+        self._take_back()
+
+    def _take_back(self) -> None:
+        for parameter in self._zeroed.values():
+            parameter.grad = None
+        self._zeroed = {}
+        self._scheduled = self._output_ignored = False
+
+
+class _Collect(torch.autograd.Function):
+    """Hands the logits what their stand-ins got in reentrant recomputes, so that DDP sees one gradient for each."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_ins: list[Tensor], *logits: Tensor) -> Tensor:
+        ctx.stand_ins = stand_ins
+        return logits[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [stand_in.grad for stand_in in ctx.stand_ins]
+        for stand_in in ctx.stand_ins:
+            stand_in.grad = None
+
+        def check() -> None:
+            if any(stand_in.grad is not None for stand_in in ctx.stand_ins):
+                raise RuntimeError("reentrant checkpoints on several devices lose gate gradients: use the other kind")
+
+        private.after_backward(check)
+        return None, *grads

@@ -1,0 +1,101 @@
+"""Finds and replaces the tensors in whatever a module takes or returns."""
+
+import copy
+import ctypes
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import private
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+    return vars(value) if isinstance(value, SimpleNamespace | Mapping) and hasattr(value, "__dict__") else {}
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with each tensor mapped. Containers keep their types, and are copied only if they change."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        mapped = [map_tensors(function, item) for item in value]
+        if all(new is old for new, old in zip(mapped, value, strict=True)):
+            return value
+        return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
+
+    def changes(entries: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {key: new for key, old in entries.items() if (new := map_tensors(function, old)) is not old}
+
+    # A dict subclass may hold each tensor twice, as an item and as an attribute.
+    items = changes(value) if isinstance(value, MutableMapping) else {}
+    fields = changes(_fields(value))
+    if not items and not fields:
+        return value
+    value = _shallow_copy(value)
+    for key, item in items.items():
+        value[key] = item
+    for key, item in fields.items():
+        object.__setattr__(value, key, item)  # Frozen dataclasses too.
+    return value
+
+
+def _shallow_copy(value: Any) -> Any:
+    try:
+        return copy.copy(value)
+    except (KeyError, TypeError):  # Dict subclasses with `__getattr__ = dict.__getitem__`, or their own `__init__`.
+        return type(value)(**value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Each distinct tensor once, in order."""
+    found: dict[int, Tensor] = {}
+    map_tensors(lambda tensor: found.setdefault(id(tensor), tensor), value)
+    return list(found.values())
+
+
+def replace(value: Any, old: Iterable[Tensor], new: Iterable[Any]) -> Any:
+    swaps = {id(before): after for before, after in zip(old, new, strict=True)}
+    return map_tensors(lambda tensor: swaps.get(id(tensor), tensor), value)
+
+
+def carriers(output: Any) -> list[Tensor]:
+    """The tensors through which a backward pass can enter: those with gradients or, failing that, any that could."""
+    tensors = tensors_in(output)
+    return [t for t in tensors if t.requires_grad] or [t for t in tensors if t.is_floating_point()]
+
+
+def raw_bytes(tensor: Tensor) -> bytes:
+    """Works for every dtype, and without NumPy."""
+    tensor = tensor.detach().cpu().contiguous()
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def digest(value: object) -> int:
+    """The same number in every process, unlike `hash`. Fits an int64."""
+    data = value if isinstance(value, bytes) else repr(value).encode()
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
+
+
+@contextmanager
+def scratch_buffers(module: nn.Module) -> Iterator[None]:
+    """The module works on copies of its buffers, so that its running statistics stay as they are."""
+    saved = [
+        (buffers, name, buffer)
+        for buffers in map(private.own_buffers, private.modules_of([module]))
+        for name, buffer in buffers.items()
+        if buffer is not None
+    ]
+    for buffers, name, buffer in saved:
+        buffers[name] = buffer.clone()
+    try:
+        yield
+    finally:
+        for buffers, name, buffer in saved:
+            buffers[name] = buffer
