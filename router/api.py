@@ -98,7 +98,7 @@ class Router:
             return anchor(self._costs.constant(engine.logits.probabilities()), _refuse if mistaken else None)
         engine.logits.watch()
         cost = self._costs.differentiable([choice.logits for choice in choices])
-        wrapper = engine.wrapper and engine.wrapper()
+        wrapper = engine.wrapper() if engine.wrapper else None
         return cost if wrapper is None else wrapper.average_after(cost, [choice.logits for choice in choices])
 
 

@@ -26,7 +26,7 @@ class Channel:
         self.store = dist.PrefixStore(f"router/{name}", group.get_group_store())
         self._gloo: Any = dist.ProcessGroupGloo(self.store, self.rank, len(self.ranks), timeout + 5 * _LATE)
         self._options = dist.AllreduceOptions()
-        self._options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        self._options.reduceOp = dist.ReduceOp.MAX
         self._sent = 0
         self._last: Any = None
 
@@ -67,8 +67,9 @@ class Message:
         time.sleep(1.5 * _LATE.total_seconds())
         absent = [rank for index, rank in enumerate(channel.ranks) if index != channel.rank and not self._waits(index)]
         timed_out = waited >= channel.timeout.total_seconds() - 0.1
+        who = name_ranks(absent) if absent else "the others"
         raise OutOfStepError(
-            f"rank {channel.ranks[channel.rank]} waited {waited:.0f} s for {name_ranks(absent) if absent else 'the others'} "
+            f"rank {channel.ranks[channel.rank]} waited {waited:.0f} s for {who} "
             f"to average gradients, {'which is the timeout' if timed_out else 'and lost the connection'}. A rank has "
             "stopped, or makes fewer backward passes. Stop together with router.any_rank, use join() for uneven "
             "inputs, or allow a long pause with distribute(model, timeout=...)."

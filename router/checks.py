@@ -35,7 +35,8 @@ def verify(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
     Buffers are not compared: under stock DDP each rank has BatchNorm statistics of its own.
     """
     if isinstance(model, DistributedDataParallel):
-        model, group = model.module, model.process_group if group is None else group
+        group = model.process_group if group is None else group
+        model = model.module
     engines = engines_of(model)
     if group is None and engines:
         group = engines[0].group

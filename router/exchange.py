@@ -132,11 +132,15 @@ class Exchange:
     def shadow(self) -> None:
         """Takes part in the others' reduction, for a rank that has run out of inputs."""
         self.recover()
-        for parameter in self.link.map.parameters:
-            if parameter.grad is not None and self.link.map.index[id(parameter)] not in self._changed:
-                parameter.grad = None  # Already averaged and applied.
-        changed, self._changed, self._window = self._changed, set(), Touched()
-        Reduction(self.link, Touched(), set(), send_buffers=False, joined=True).finish(changed)
+        # As under stock DDP, this rank adds zeros and keeps the gradients that it has.
+        kept = [(parameter, parameter.grad) for parameter in self.link.map.parameters]
+        for parameter, _ in kept:
+            parameter.grad = None
+        try:
+            Reduction(self.link, Touched(), set(), send_buffers=False, joined=True).finish(set())
+        finally:
+            for parameter, grad in kept:
+                parameter.grad = grad
 
 
 def _on_gradient(reference: weakref.ref[Exchange], index: int, _: Tensor) -> None:

@@ -98,7 +98,7 @@ class Gate(_Survivor):
 
     def __init__(self, survival: float, owns: Iterable[Part] | Part, paper_scaling: bool = False) -> None:
         super().__init__(survival, paper_scaling)
-        parts = [owns] if isinstance(owns, nn.Module | Tensor) else list(owns)
+        parts: list[Any] = [owns] if isinstance(owns, nn.Module | Tensor) else list(owns)
         for part in parts:
             if not isinstance(part, nn.Module | nn.Parameter):
                 raise TypeError(f"a Gate owns modules and parameters, not {type(part).__name__}")
