@@ -1,1 +1,17 @@
-"""Dynamic networks, their pretrained files, and a trainer."""
+"""Dynamic networks, their pretrained files, and a trainer. Importing it registers the models with timm."""
+
+from zoo.depth import add_stochastic_depth, register_block
+from zoo.errors import InputError
+from zoo.factory import create_model
+from zoo.models.registry import list_models
+from zoo.pretrained.save import save_model, save_proxylessnas
+
+__all__ = [
+    "InputError",
+    "add_stochastic_depth",
+    "create_model",
+    "list_models",
+    "register_block",
+    "save_model",
+    "save_proxylessnas",
+]

@@ -60,3 +60,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """' (did you mean X?)', or nothing when no known word is near."""
     near = difflib.get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.6)
     return f" (did you mean {near[0]}?)" if near else ""
+
+
+def survivals(drop_rate: float, blocks: int) -> list[float]:
+    """The paper's linear rule: block l of L, from 1, survives with probability 1 - drop_rate * l / L."""
+    drop_rate = rate("drop_rate", drop_rate)
+    return [1 - drop_rate * block / blocks for block in range(1, blocks + 1)]

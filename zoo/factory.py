@@ -1,0 +1,139 @@
+"""`create_model`."""
+
+import os
+from typing import Any
+
+from zoo.errors import InputError
+from zoo.models import from_timm
+from zoo.models.build import Size, build, image_sides, settle_cfg
+from zoo.models.checks import channel_count, class_count, one_line, show, whole
+from zoo.models.features import as_features
+from zoo.pretrained.catalog import PUBLISHED, SOURCE_KEYS
+from zoo.pretrained.recipe import Recipe, pool_of
+from zoo.pretrained.remote import Cache
+from zoo.pretrained.resolve import Source, resolve
+from zoo.pretrained.sources import Location, fetch_weights, locate_weights
+from zoo.pretrained.weights import load_weights, source_shape
+
+PathLike = str | os.PathLike[str]
+
+
+def create_model(
+    name: PathLike,
+    pretrained: bool = False,
+    num_classes: int | None = None,
+    in_chans: int | None = None,
+    weights: PathLike | None = None,
+    *,
+    scratch: bool = False,
+    image_size: int | tuple[int, int] | None = None,
+    global_pool: str | None = None,
+    features_only: bool = False,
+    out_indices: Any = None,
+    seed: int | None = None,
+    cache_dir: PathLike | None = None,
+    **options: Any,
+) -> Any:
+    """Builds a model, in training mode. A dynamic one comes with its router attached.
+
+    Args:
+        name: a registered name, `timm/NAME`, a saved folder, a config file, a URL or `hf-hub:owner/repo`.
+        pretrained: load a name's published weights. A saved model brings its weights without this.
+        num_classes, in_chans: where these differ from the weights', the classifier is fresh and the first
+            convolution is adapted, as in timm.
+        weights: a file, folder, URL or `hf-hub:owner/repo` to take the weights from instead.
+        scratch: build a saved model without its weights.
+        image_size: recorded in `pretrained_cfg`, and given to the models that depend on it.
+        features_only, out_indices: return a backbone that gives a list of feature maps, as in timm.
+        seed: the router's, where there is one.
+        cache_dir: where downloads go, in place of the usual caches.
+        options: the model's own, such as `drop_rate`. None means the default.
+    """
+    size, cache = image_sides(image_size), Cache(None if cache_dir is None else os.fspath(cache_dir))
+    num_classes = None if num_classes is None else class_count(num_classes)
+    in_chans = None if in_chans is None else channel_count(in_chans)
+    seed = None if seed is None else whole("seed", seed, -(2**63), 2**64 - 1)
+    if out_indices is not None and not features_only:
+        raise InputError("out_indices needs features_only=True")
+    source = resolve(name, cache)
+    location = _choose_weights(source, pretrained, weights, scratch)
+    options = source.options | {key: value for key, value in options.items() if value is not None}
+    if source.is_timm:
+        options |= from_timm.size_option(source.architecture, size)
+        if global_pool is not None:  # Some of timm's models build other layers for another pooling.
+            options["global_pool"], global_pool = global_pool, None
+    by_timm = {"pretrained": True, "cache_dir": cache.folder} if pretrained and location is None else {}
+
+    model = _build(source, num_classes, in_chans, options | by_timm, size, seed)
+    model.zoo_recipe = Recipe(source.architecture, options, pool_of(model), inherited=bool(location or by_timm))
+    settle_cfg(model, source.architecture, _cfg(model, source, own_weights=weights is None and not scratch), size)
+    if location is not None:
+        _load(model, source, location, cache, given=(num_classes, in_chans), foreign=weights is not None)
+    if global_pool is None and source.config and (source.config.reset_pool or not model.num_classes):
+        global_pool = source.config.reset_pool
+    if global_pool is not None:
+        _set_pool(model, global_pool)
+    if not features_only:
+        return model
+    if source.is_timm:
+        return from_timm.timm_features(model, source.architecture, options, out_indices, seed)
+    return as_features(model, out_indices, seed)
+
+
+def _choose_weights(source: Source, pretrained: bool, weights: PathLike | None, scratch: bool) -> Location | None:
+    if not isinstance(pretrained, int):
+        raise InputError(f"pretrained must be True or False, not {show(pretrained)}; a file goes in weights=")
+    if scratch and (pretrained or weights is not None):
+        raise InputError("scratch asks for fresh weights, so it cannot go with pretrained or weights")
+    if weights is not None:
+        return locate_weights(weights)
+    if pretrained and source.weights is None and (source.config or not source.is_timm):
+        raise InputError(f"{source.label} has no pretrained weights; give a file as weights, or train from scratch")
+    return source.weights if pretrained or (source.config and not scratch) else None
+
+
+def _build(
+    source: Source, classes: int | None, chans: int | None, options: dict[str, Any], size: Size | None, seed: int | None
+) -> Any:
+    if (config := source.config) is None:
+        return build(source.architecture, classes, chans, options, size, seed)
+    classes = config.num_classes if classes is None else classes
+    try:
+        return build(source.architecture, classes, chans or config.in_chans, options, size, seed)
+    except InputError as error:
+        raise InputError(f"{source.label}: {error}") from error
+
+
+def _cfg(model: Any, source: Source, own_weights: bool) -> dict[str, Any]:
+    """Accuracy, licence and labels describe weights, so they go when the weights are others."""
+    cfg = dict(model.pretrained_cfg)
+    if source.config:
+        stale = (*SOURCE_KEYS, "test_input_size", "test_crop_pct")
+        cfg = {key: value for key, value in cfg.items() if key not in stale} | source.config.pretrained_cfg
+    elif source.architecture in PUBLISHED:
+        cfg |= PUBLISHED[source.architecture].cfg() | {"top1": PUBLISHED[source.architecture].top1}
+    return cfg if own_weights else {key: value for key, value in cfg.items() if key not in SOURCE_KEYS}
+
+
+def _load(
+    model: Any, source: Source, location: Location, cache: Cache, given: tuple[int | None, int | None], foreign: bool
+) -> None:
+    """Weights are adapted only where the caller asked for other classes or channels. Any other misfit is an error."""
+    state = fetch_weights(location, cache)
+    config = source.config
+    made_for = (config.num_classes, config.in_chans) if config and not foreign else source_shape(model, state)
+    classes = model.num_classes if given[0] is None else made_for[0]
+    chans = model.in_chans if given[1] is None else made_for[1]
+    if source.is_timm and config and model.zoo_recipe.options.get("img_size") != config.options.get("img_size"):
+        state = from_timm.resize_weights(model, state)
+    load_weights(model, state, location, (classes, chans))
+
+
+def _set_pool(model: Any, pool: str) -> None:
+    """`reset_classifier` is the one way to change the pooling, so the classifier's weights are carried across it."""
+    before = model.get_classifier().state_dict()
+    try:
+        model.reset_classifier(model.num_classes, pool)
+        model.get_classifier().load_state_dict(before)
+    except (AssertionError, RuntimeError) as error:
+        raise InputError(f"global_pool={show(pool)} does not suit this model: {one_line(error)}") from error

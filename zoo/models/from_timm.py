@@ -1,0 +1,146 @@
+"""Models that timm builds: `timm/NAME`, and the ImageNet-shaped stochastic-depth ResNets."""
+
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+import router
+from zoo.depth import add_stochastic_depth
+from zoo.depth.forward import offer_checkpointing
+from zoo.errors import InputError
+from zoo.models.checks import one_line, parameter_count, rate, show, suggest
+
+MAX_TENSORS = 5000
+MAX_OPTION = 65_536
+# With these, timm would read a file or a host that a config names.
+_LOADER_OPTIONS = ("pretrained", "checkpoint_path", "cache_dir", "device", "pruned", "model_name")
+_COMMON_OPTIONS = ("drop_rate", "dropout", "seed", "image_size", "global_pool", "features_only", "out_indices")
+
+
+def check_stored_options(options: dict[str, Any]) -> None:
+    """Refuses options from a file that would make timm load something, or build something absurd."""
+    for key, value in options.items():
+        if key.startswith(_LOADER_OPTIONS):
+            raise InputError(f"model_args.{key} is not allowed in a config")
+        waiting = [value]
+        while waiting:
+            item = waiting.pop()
+            if isinstance(item, list | dict):
+                waiting.extend(item.values() if isinstance(item, dict) else item)
+            elif isinstance(item, int | float) and not abs(item) <= MAX_OPTION:
+                raise InputError(f"model_args.{key} holds {show(item)}; the limit is {MAX_OPTION:,}")
+
+
+@contextmanager
+def _size_limit(what: str) -> Iterator[None]:
+    thread, sizes = threading.get_ident(), [0, 0]
+
+    def count(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is not None and threading.get_ident() == thread:
+            sizes[:] = sizes[0] + 1, sizes[1] + parameter.numel()
+            parameter_count(what, sizes[1])
+            if sizes[0] > MAX_TENSORS:
+                raise InputError(f"{what} would need more than {MAX_TENSORS:,} weight tensors, which is the limit")
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
+
+
+def check_size(name: str, num_classes: int, options: dict[str, Any]) -> None:
+    """Refuses an absurd model before any memory is taken. Only timm knows what its options mean, so we ask it."""
+    options = {key: value for key, value in options.items() if key not in ("drop_rate", "dropout", "seed")}
+    what = f"{name} with num_classes={num_classes} and model_args {show(options)}"
+    try:
+        with _size_limit(what), torch.device("meta"):
+            timm.create_model(name, num_classes=num_classes, **options)
+    except InputError:
+        raise
+    except Exception:  # A wrong option, or a model that needs real tensors. The real build tells which.
+        return
+
+
+def timm_model(
+    name: str,
+    num_classes: int | None,
+    in_chans: int | None,
+    *,
+    drop_rate: float | None = None,
+    dropout: float | None = None,
+    seed: int | None = None,
+    **options: Any,
+) -> nn.Module:
+    """`drop_rate` is the last block's, as everywhere in the zoo. What timm calls `drop_rate` is our `dropout`."""
+    if drop_rate is not None:
+        rate("drop_rate", drop_rate)
+    if dropout is not None:
+        options["drop_rate"] = rate("dropout", dropout)
+    try:
+        model = timm.create_model(name, num_classes=num_classes, in_chans=in_chans, **options)
+    except Exception as error:  # timm reports bad options and failed downloads with a dozen error types.
+        if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+            hint = suggest(unknown[1], _COMMON_OPTIONS)
+            raise InputError(f"timm's {name} has no option {unknown[1]}{hint}") from error
+        given = {key: value for key, value in options.items() if key != "pretrained_cfg_overlay"}
+        raise InputError(f"timm could not create {name} with {show(given)}: {one_line(error)}") from error
+    model.in_chans = in_chans or model.pretrained_cfg["input_size"][0]
+    if not hasattr(model, "num_classes"):
+        model.num_classes = 0
+    if drop_rate is not None:
+        return add_stochastic_depth(model, drop_rate, seed=seed)
+    offer_checkpointing(model)
+    return model
+
+
+def timm_names() -> list[str]:
+    return timm.list_models()
+
+
+def is_timm_name(name: str) -> bool:
+    """A plain name, with or without a tag. Anything else could send timm to a host or a folder."""
+    return bool(re.fullmatch(r"[\w-]+(\.[\w.-]+)?", name)) and timm.is_model(name)
+
+
+def size_option(name: str, size: tuple[int, int] | None) -> dict[str, Any]:
+    """`img_size`, for the models that timm marks as built for one size."""
+    cfg = timm.models.get_pretrained_cfg(name.partition(".")[0])
+    if size is None or not (cfg and cfg.fixed_input_size):
+        return {}
+    return {"img_size": size[0] if size[0] == size[1] else list(size)}
+
+
+def resize_weights(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """Resamples position tables for another image size, with the function that timm has for the model's family."""
+    convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
+    return convert(state, model) if convert else state
+
+
+def timm_features(model: Any, name: str, options: dict[str, Any], out_indices: Any, seed: int | None) -> nn.Module:
+    """timm picks a wrapper for each family while it builds, so the backbone is built again from the model's weights."""
+    overlay = {"state_dict": router.strip(model.state_dict()), "custom_load": False, "first_conv": ()}
+    wanted = {"features_only": True, "out_indices": out_indices, "pretrained": True, "pretrained_cfg_overlay": overlay}
+    features: Any = timm_model(name, None, model.in_chans, seed=seed, **options | wanted)
+    cfg = {key: value for key, value in model.pretrained_cfg.items() if key not in ("classifier", "label_names")}
+    features.pretrained_cfg = features.default_cfg = cfg | {"num_classes": 0}
+    return features
+
+
+def imagenet_resnet(
+    depth: int,
+    num_classes: int = 1000,
+    in_chans: int = 3,
+    *,
+    drop_rate: float = 0.5,
+    dropout: float = 0.0,
+    output_stride: int = 32,
+    seed: int | None = None,
+) -> nn.Module:
+    """Kept branches are scaled up in training, so in eval mode this is timm's ResNet exactly."""
+    options: dict[str, Any] = {"drop_rate": rate("drop_rate", drop_rate), "dropout": dropout, "seed": seed}
+    return timm_model(f"resnet{depth}.a1_in1k", num_classes, in_chans, output_stride=output_stride, **options)

@@ -1,0 +1,38 @@
+"""The four networks published with ProxylessNAS (Cai, Zhu and Han, 2019). One line for each stage."""
+
+MOBILE = """
+    stem32s2 k3e1c16
+    k5e3c32s2 k3e3c32 zero zero
+    k7e3c40s2 k3e3c40 k5e3c40 k5e3c40
+    k7e6c80s2 k5e3c80 k5e3c80 k5e3c80
+    k5e6c96 k5e3c96 k5e3c96 k5e3c96
+    k7e6c192s2 k7e6c192 k7e3c192 k7e3c192
+    k7e6c320 head1280
+"""
+MOBILE_14 = """
+    stem48s2 k3e1c24
+    k5e3c40s2 k3e3c40 zero zero
+    k7e3c56s2 k3e3c56 k5e3c56 k5e3c56
+    k7e6c112s2 k5e3c112 k5e3c112 k5e3c112
+    k5e6c136 k5e3c136 k5e3c136 k5e3c136
+    k7e6c256s2 k7e6c256 k7e3c256 k7e3c256
+    k7e6c448 head1792
+"""
+CPU = """
+    stem40s2 k3e1c24
+    k3e6c32s2 k3e3c32 k3e3c32 k3e3c32
+    k3e6c48s2 k3e3c48 k3e3c48 k5e3c48
+    k3e6c88s2 zero zero k3e3c88
+    k5e6c104 k3e3c104 k3e3c104 k3e3c104
+    k5e6c216s2 k5e3c216 k5e3c216 k3e3c216
+    k5e6c360 head1432
+"""
+GPU = """
+    stem40s2 k3e1c24
+    k5e3c32s2 zero zero zero
+    k7e3c56s2 zero zero k3e3c56
+    k7e6c112s2 zero zero k5e3c112
+    k5e6c128 zero k3e3c128 k5e3c128
+    k7e6c256s2 k7e6c256 k7e6c256 k5e6c256
+    k7e6c432 head1728
+"""

@@ -1,0 +1,1 @@
+"""Model files: configs, weights, their download, and the ProxylessNAS authors' formats."""

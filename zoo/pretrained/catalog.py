@@ -1,0 +1,64 @@
+"""The published weights: where they are, their licence and their accuracy."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from zoo.models.base import IMAGENET_MEAN, IMAGENET_STD
+from zoo.pretrained.remote import HubFile, WebFile
+
+PROXYLESS_FILES = (
+    "https://raw.githubusercontent.com/han-cai/files/a7c9bcd525e17404968bc55aa43772bf7e51909e/proxylessnas"
+)
+
+# The fields of a `pretrained_cfg` that describe one set of weights, and not the architecture.
+SOURCE_KEYS = ("url", "hf_hub_id", "tag", "license", "origin_url", "description", "top1", "label_names")
+
+
+@dataclass(frozen=True)
+class Published:
+    """`top1` is the publisher's ImageNet-1k accuracy at 224 px, in percent."""
+
+    file: WebFile | HubFile
+    top1: float
+    license: str
+    origin_url: str
+    interpolation: str
+    crop_pct: float
+
+    def cfg(self) -> dict[str, Any]:
+        """As timm's `pretrained_cfg`, which has no field for accuracy but the description."""
+        source = {"url": self.file.url} if isinstance(self.file, WebFile) else {"hf_hub_id": self.file.repo}
+        return {
+            **source,
+            "input_size": (3, 224, 224),
+            "mean": IMAGENET_MEAN,
+            "std": IMAGENET_STD,
+            "interpolation": self.interpolation,
+            "crop_pct": self.crop_pct,
+            "license": self.license,
+            "origin_url": self.origin_url,
+            "description": f"Published top-1 accuracy on ImageNet-1k at 224 px: {self.top1}%",
+        }
+
+
+def _timm(name: str, top1: float) -> Published:
+    repo = f"timm/{name}.a1_in1k"
+    return Published(HubFile(repo), top1, "apache-2.0", f"https://huggingface.co/{repo}", "bicubic", 0.95)
+
+
+def _authors(name: str, blob: str, top1: float) -> Published:
+    file = WebFile(f"{PROXYLESS_FILES}/{name}.pth", f"git-sha1:{blob}")
+    return Published(file, top1, "none stated", "https://github.com/han-cai/files", "bilinear", 0.875)
+
+
+PUBLISHED = {
+    "sd_resnet18": _timm("resnet18", 71.49),
+    "sd_resnet34": _timm("resnet34", 76.42),
+    "sd_resnet50": _timm("resnet50", 80.38),
+    "sd_resnet101": _timm("resnet101", 81.5),
+    "sd_resnet152": _timm("resnet152", 81.97),
+    "proxyless_mobile": _authors("proxyless_mobile", "1d3c5de6f8c075aa17544e6479df613d442fc5ae", 74.6),
+    "proxyless_mobile_14": _authors("proxyless_mobile_14", "a9a897527f5878f68468ab02d2f0a00fe72bbdab", 76.7),
+    "proxyless_cpu": _authors("proxyless_cpu", "373f6da51d0a4dccecc6f44eb9eb5b562e18e3b9", 75.3),
+    "proxyless_gpu": _authors("proxyless_gpu", "4783a278b25364291d8117a06c442cffbbd8b5a4", 75.1),
+}

@@ -1,0 +1,77 @@
+"""How a model was made, which it carries as `model.zoo_recipe` so that it can be saved."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from zoo.errors import InputError
+from zoo.models.build import NETWORK
+from zoo.models.network import MBConvNetwork, Network
+from zoo.pretrained.config import Config
+
+_DATA_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "test_input_size", "test_crop_pct")
+# timm reads these when it opens the folder itself.
+_TIMM_KEYS = ("first_conv", "classifier", "fixed_input_size")
+_CREDIT_KEYS = ("license", "origin_url")
+
+
+@dataclass
+class Recipe:
+    """`pool` is the pooling that the options give. `inherited` says that the weights started as someone's file."""
+
+    architecture: str
+    options: dict[str, Any]
+    pool: str | None
+    inherited: bool = False
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DDP, `torch.compile` or a weight average."""
+    while not hasattr(type(model), "forward_head") and "zoo_recipe" not in vars(model):
+        children = dict(model.named_children())
+        if (inner := children.get("module", children.get("_orig_mod"))) is None:
+            break
+        model = inner
+    return model
+
+
+def pool_of(model: nn.Module) -> str | None:
+    for holder in (model, getattr(model, "head", None)):
+        for name in ("global_pool", "pool_type"):
+            pool = getattr(holder, name, None)
+            if isinstance(pool := getattr(pool, "pool_type", pool), str):
+                return pool
+    return None
+
+
+def _recipe(model: Any) -> Recipe:
+    recipe: Recipe | None = vars(model).get("zoo_recipe")
+    options = getattr(model, "options", None)
+    if (
+        isinstance(model, MBConvNetwork) and options
+    ):  # An export or a supernet may never have passed through create_model.
+        name = NETWORK if isinstance(model, Network) else "proxyless"
+        own = {key: value for key, value in options().items() if key not in ("num_classes", "in_chans")}
+        return Recipe(name, own, "avg", bool(recipe and recipe.inherited))
+    if recipe is None:
+        raise InputError(f"this {type(model).__name__} did not come from zoo.create_model, so no config can rebuild it")
+    return recipe
+
+
+def _num_classes(model: Any) -> int:
+    """People also replace the classifier by assignment, which leaves `num_classes` behind."""
+    classifier = model.get_classifier() if hasattr(model, "get_classifier") else None
+    return classifier.out_features if isinstance(classifier, nn.Linear) else int(model.num_classes)
+
+
+def describe(model: Any) -> Config:
+    """The config that builds the model as it now is. Published accuracy is left out: the weights may have moved."""
+    recipe, num_classes, own = _recipe(model), _num_classes(model), model.pretrained_cfg
+    keys = _DATA_KEYS + _TIMM_KEYS + (_CREDIT_KEYS if recipe.inherited else ())
+    cfg = {key: own[key] for key in keys if own.get(key) is not None}
+    if num_classes and len(own.get("label_names") or ()) == num_classes:
+        cfg["label_names"] = own["label_names"]
+    options = {key: value for key, value in recipe.options.items() if key != "seed"}
+    pool = pool_of(model)
+    return Config(recipe.architecture, num_classes, model.in_chans, options, cfg, None if pool == recipe.pool else pool)

@@ -1,0 +1,83 @@
+"""What a name given to `create_model` stands for: an architecture, its options, and where its weights are."""
+
+import os
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import InputError
+from zoo.models import from_timm
+from zoo.models.build import NETWORK, builder_of
+from zoo.models.checks import show, suggest
+from zoo.models.registry import BUILDERS, keywords
+from zoo.pretrained.catalog import PUBLISHED
+from zoo.pretrained.config import Config
+from zoo.pretrained.remote import Cache
+from zoo.pretrained.sources import Location, is_remote, open_saved
+
+TIMM_PREFIX = "timm/"
+
+
+@dataclass
+class Source:
+    """`config` is None for a name. `weights` are then the published ones, except for timm's, which timm fetches."""
+
+    label: str
+    architecture: str
+    options: dict[str, Any] = field(default_factory=dict)
+    weights: Location | None = None
+    config: Config | None = None
+
+    @property
+    def is_timm(self) -> bool:
+        return builder_of(self.architecture) is None
+
+
+def _stored_options(config: Config) -> dict[str, Any]:
+    if (builder := builder_of(config.architecture)) is None:
+        if not from_timm.is_timm_name(config.architecture):
+            hint = suggest(config.architecture, [*BUILDERS, NETWORK, *from_timm.timm_names()])
+            raise InputError(f"architecture {show(config.architecture)} is no model of the zoo's or timm's{hint}")
+        from_timm.check_stored_options(config.options)
+        from_timm.check_size(config.architecture, config.num_classes, config.options)
+        return config.options
+    known = keywords(builder)
+    if config.architecture == NETWORK and "architecture" not in config.options:
+        raise InputError("model_args.architecture is missing")
+    if "drop_rate" in config.options and "drop_rate" not in known:
+        raise InputError(f"stochastic_depth is set, but a {config.architecture} skips no blocks")
+    for key in config.options.keys() - known:
+        warnings.warn(f"model_args.{key} is ignored: {config.architecture} has no such option", stacklevel=5)
+    return {key: value for key, value in config.options.items() if key in known}
+
+
+def _unknown(name: str) -> InputError:
+    if name.startswith(TIMM_PREFIX):
+        hint = suggest(name.removeprefix(TIMM_PREFIX), from_timm.timm_names()).replace("mean ", f"mean {TIMM_PREFIX}")
+        return InputError(f"timm has no model {show(name.removeprefix(TIMM_PREFIX))}{hint}")
+    if os.sep in name or name.endswith((".json", ".config")):
+        return InputError(f"{name[:300]} is not a saved folder or a config file: there is nothing at that path")
+    hint = f" (did you mean {TIMM_PREFIX}{name}?)" if from_timm.is_timm_name(name) else suggest(name, BUILDERS)
+    return InputError(f"there is no model, folder or file {show(name)}{hint}; `zoo list` prints the models")
+
+
+def resolve(name: str | os.PathLike[str], cache: Cache) -> Source:
+    """A registered name wins over a folder of that name, which `./NAME` or a `Path` reaches."""
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"a model's name must be a string or a path, not {show(name)}")
+    if isinstance(name, str):
+        if name in BUILDERS:
+            return Source(name, name, weights=PUBLISHED[name].file if name in PUBLISHED else None)
+        if name.startswith(TIMM_PREFIX) and (bare := name.removeprefix(TIMM_PREFIX)) in BUILDERS:
+            return resolve(bare, cache)
+        if name.startswith(TIMM_PREFIX) and from_timm.is_timm_name(bare):
+            return Source(name, bare)
+        if not is_remote(name) and not (name and os.path.exists(os.path.expanduser(name))):
+            raise _unknown(name)
+    saved = open_saved(name if isinstance(name, str) else Path(name), cache)
+    try:
+        options = _stored_options(saved.config)
+    except InputError as error:
+        raise InputError(f"{saved.location}: {error}") from error
+    return Source(str(saved.location), saved.config.architecture, options, saved.weights, saved.config)

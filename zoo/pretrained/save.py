@@ -1,0 +1,149 @@
+"""Writes a model as a folder: in our format, or in the ProxylessNAS authors'."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+import router
+from zoo.errors import InputError
+from zoo.models.network import Network
+from zoo.pretrained import authors
+from zoo.pretrained.config import CONFIG_NAME, WEIGHTS_NAME, Config, format_config
+from zoo.pretrained.download import file_hash
+from zoo.pretrained.recipe import describe, pool_of, unwrap
+from zoo.pretrained.sources import read_config
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Copies, because safetensors refuses channels-last tensors and tied ones. The stream is no weight."""
+    state = router.strip(model.state_dict())
+    return {key: value.to("cpu", memory_format=torch.contiguous_format, copy=True) for key, value in state.items()}
+
+
+def _same_model(old: Path, new: Path) -> bool:
+    try:
+        before, after = (replace(read_config(path), weights_hash=None) for path in (old, new))
+    except InputError:
+        return False
+    return before == after
+
+
+@contextmanager
+def _staged(folder: Path, config_name: str, weights_name: str) -> Iterator[Path]:
+    """A hidden folder to write both files in. Wherever this is killed, no config sits beside weights of another model."""
+    exists = folder.is_dir()
+    stage = (folder if exists else folder.parent) / f".saving-{uuid.uuid4().hex}"
+    try:
+        if folder.exists() and not exists:
+            raise InputError(f"cannot save a model in {folder}: it is a file")
+        stage.mkdir(parents=True)
+        yield stage
+        shutil.copymode(stage / config_name, stage / weights_name)  # safetensors makes its file private.
+        for name in (weights_name, config_name):
+            with (stage / name).open("rb+") as file:
+                os.fsync(file.fileno())
+        if not exists and _renamed(stage, folder):
+            return
+        if not _same_model(folder / config_name, stage / config_name):
+            (folder / config_name).unlink(missing_ok=True)
+        for name in (weights_name, config_name):
+            (stage / name).replace(folder / name)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot save a model in {folder}: {getattr(error, 'strerror', None) or error}") from error
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def _renamed(stage: Path, folder: Path) -> bool:
+    try:
+        stage.rename(folder)
+    except OSError:
+        if not folder.is_dir():  # If it is one, another rank has just made it.
+            raise
+        return False
+    return True
+
+
+def _floats(values: Any) -> Any:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return [values] if isinstance(values, int | float) else values
+
+
+def _input_size(size: Any, in_chans: int) -> Any:
+    if isinstance(size, int):
+        return (in_chans, size, size)
+    if isinstance(size, Sequence) and len(size) == 3 and size[0] != in_chans:
+        raise InputError(f"input_size {tuple(size)} does not start with the model's {in_chans} input channels")
+    return (in_chans, *size) if isinstance(size, Sequence) and len(size) == 2 else size
+
+
+def write_folder(model: nn.Module, config: Config, folder: str | os.PathLike[str]) -> Path:
+    folder = Path(folder).expanduser()
+    config = replace(config, weights=WEIGHTS_NAME)
+    format_config(config)  # Refuses bad values before the slow part.
+    with _staged(folder, CONFIG_NAME, WEIGHTS_NAME) as stage:
+        # One metadata key only: safetensors writes several in varying order.
+        safetensors.torch.save_file(_tensors(model), stage / WEIGHTS_NAME, metadata={"format": "pt"})
+        config.weights_hash = file_hash(stage / WEIGHTS_NAME)
+        (stage / CONFIG_NAME).write_bytes(format_config(config).encode())
+    return folder
+
+
+def save_model(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    classes: Sequence[str] | None = None,
+    input_size: int | Sequence[int] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+) -> Path:
+    """Writes `config.json` and `model.safetensors`, which `create_model(folder)` opens. Returns the folder.
+
+    The keywords record what the model was trained on, in place of what its `pretrained_cfg` says. `input_size` is a
+    side, (height, width) or (channels, height, width). Equal weights give equal bytes. Other files are left alone.
+    """
+    model = unwrap(model)
+    config = describe(model)
+    cfg = config.pretrained_cfg
+    if input_size is not None:
+        cfg["input_size"] = _input_size(input_size, config.in_chans)
+        for key in ("test_input_size", "test_crop_pct"):
+            cfg.pop(key, None)
+    given: dict[str, tuple[Any, Callable[[Any], Any]]] = {
+        "mean": (mean, _floats),
+        "std": (std, _floats),
+        "label_names": (classes, lambda names: [str(name) for name in names]),
+    }
+    cfg.update({key: convert(value) for key, (value, convert) in given.items() if value is not None})
+    if classes is not None and len(classes) != config.num_classes:
+        raise InputError(f"classes has {len(classes)} names, but the model has {config.num_classes} classes")
+    return write_folder(model, config, folder)
+
+
+def save_proxylessnas(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
+    """Writes a fixed MBConv network as `net.config` and `net.pth`, in the ProxylessNAS authors' layout."""
+    model, folder = unwrap(model), Path(folder).expanduser()
+    if not isinstance(model, Network):
+        raise InputError(
+            f"the authors' format holds fixed MBConv networks, not a {type(model).__name__}; export a supernet first"
+        )
+    if not model.num_classes or pool_of(model) != "avg":
+        raise InputError("the authors' format needs a classifier after average pooling; call reset_classifier")
+    state = authors.to_authors_keys(_tensors(model), model.architecture)
+    # PyTorch loads BatchNorm without its counter, and the authors' key lists have none.
+    state = {key: value for key, value in state.items() if not key.endswith(".num_batches_tracked")}
+    with _staged(folder, authors.CONFIG_NAME, authors.WEIGHTS_NAMES[0]) as stage:
+        torch.save({"state_dict": state}, stage / authors.WEIGHTS_NAMES[0])
+        (stage / authors.CONFIG_NAME).write_bytes(json.dumps(authors.authors_config(model), indent=4).encode() + b"\n")
+    return folder
