@@ -5,6 +5,7 @@ from zoo.errors import InputError
 from zoo.factory import create_model
 from zoo.models.registry import list_models
 from zoo.pretrained.save import save_model, save_proxylessnas
+from zoo.timm_entry import register_with_timm as _register_with_timm
 
 __all__ = [
     "InputError",
@@ -15,3 +16,5 @@ __all__ = [
     "save_model",
     "save_proxylessnas",
 ]
+
+_register_with_timm()

@@ -8,7 +8,8 @@ from zoo.models import from_timm
 from zoo.models.build import Size, build, image_sides, settle_cfg
 from zoo.models.checks import channel_count, class_count, one_line, show, whole
 from zoo.models.features import as_features
-from zoo.pretrained.catalog import PUBLISHED, SOURCE_KEYS
+from zoo.models.registry import REGISTRY
+from zoo.pretrained.catalog import PUBLISHED, SOURCE_KEYS, own_cfg
 from zoo.pretrained.recipe import Recipe, pool_of
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.resolve import Source, resolve
@@ -105,13 +106,13 @@ def _build(
 
 
 def _cfg(model: Any, source: Source, own_weights: bool) -> dict[str, Any]:
-    """Accuracy, licence and labels describe weights, so they go when the weights are others."""
-    cfg = dict(model.pretrained_cfg)
+    """Source, accuracy and licence describe weights, so they go when the weights are others."""
+    cfg = model.pretrained_cfg | (own_cfg(source.architecture) if source.architecture in REGISTRY else {})
     if source.config:
         stale = (*SOURCE_KEYS, "test_input_size", "test_crop_pct")
         cfg = {key: value for key, value in cfg.items() if key not in stale} | source.config.pretrained_cfg
     elif source.architecture in PUBLISHED:
-        cfg |= PUBLISHED[source.architecture].cfg() | {"top1": PUBLISHED[source.architecture].top1}
+        cfg["top1"] = PUBLISHED[source.architecture].top1
     return cfg if own_weights else {key: value for key, value in cfg.items() if key not in SOURCE_KEYS}
 
 

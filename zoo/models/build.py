@@ -7,7 +7,7 @@ from zoo.models import from_timm
 from zoo.models.base import per_channel
 from zoo.models.checks import MAX_IMAGE_SIZE, show, suggest, whole
 from zoo.models.network import Network
-from zoo.models.registry import BUILDERS, Builder, keywords
+from zoo.models.registry import REGISTRY, Builder, keywords
 
 NETWORK = "mbconv_network"
 COMMON_OPTIONS = ("weights", "scratch", "image_size", "features_only", "out_indices", "global_pool", "seed")
@@ -16,7 +16,9 @@ Size = tuple[int, int]
 
 def builder_of(architecture: str) -> Builder | None:
     """None for a model that timm builds."""
-    return Network if architecture == NETWORK else BUILDERS.get(architecture)
+    if architecture in REGISTRY:
+        return REGISTRY[architecture].builder
+    return Network if architecture == NETWORK else None
 
 
 def image_sides(value: Any) -> Size | None:

@@ -6,12 +6,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import router
-from zoo.models.base import BlockNetwork, per_channel
+from zoo.models.base import BlockNetwork
 from zoo.models.checks import channel_count, survivals
 
 WIDTHS = (16, 32, 64)
 CIFAR_MEAN = (0.4914, 0.4822, 0.4465)
 CIFAR_STD = (0.2470, 0.2435, 0.2616)
+CIFAR_CFG = {"num_classes": 10, "input_size": (3, 32, 32), "mean": CIFAR_MEAN, "std": CIFAR_STD, "crop_pct": 1.0}
 
 
 class PoolAndPad(nn.Module):
@@ -67,12 +68,6 @@ class CifarResNet(BlockNetwork):
             num_classes=num_classes,
             in_chans=in_chans,
             dropout=dropout,
-        )
-        self.pretrained_cfg.update(
-            input_size=(self.in_chans, 32, 32),
-            mean=per_channel(CIFAR_MEAN, self.in_chans),
-            std=per_channel(CIFAR_STD, self.in_chans),
-            crop_pct=1.0,
         )
 
 

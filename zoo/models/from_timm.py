@@ -123,7 +123,8 @@ def resize_weights(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
 
 def timm_features(model: Any, name: str, options: dict[str, Any], out_indices: Any, seed: int | None) -> nn.Module:
     """timm picks a wrapper for each family while it builds, so the backbone is built again from the model's weights."""
-    overlay = {"state_dict": router.strip(model.state_dict()), "custom_load": False, "first_conv": ()}
+    overlay = {"state_dict": router.strip(model.state_dict()), "custom_load": False, "label_offset": 0}
+    overlay |= {"input_size": model.pretrained_cfg["input_size"], "first_conv": ()}  # It is adapted already.
     wanted = {"features_only": True, "out_indices": out_indices, "pretrained": True, "pretrained_cfg_overlay": overlay}
     features: Any = timm_model(name, None, model.in_chans, seed=seed, **options | wanted)
     cfg = {key: value for key, value in model.pretrained_cfg.items() if key not in ("classifier", "label_names")}

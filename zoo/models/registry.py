@@ -1,19 +1,34 @@
-"""The registered names. Each builder takes `(num_classes, in_chans, **its own keywords)`."""
+"""The registered names. A builder takes `num_classes`, `in_chans` and its own options, all by keyword."""
 
 import fnmatch
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from zoo.models import published
-from zoo.models.cifar_resnet import cifar_resnet
+from zoo.models.cifar_resnet import CIFAR_CFG, cifar_resnet
 from zoo.models.from_timm import imagenet_resnet
 from zoo.models.network import Network
 
 Builder = Callable[..., nn.Module]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`cfg` holds the fields of `pretrained_cfg` that are not ImageNet's."""
+
+    builder: Builder
+    cfg: dict[str, Any] = field(default_factory=dict)
+
+
+def fixed(architecture: str, num_classes: int = 1000, input_size: tuple[int, int, int] = (3, 224, 224)) -> Entry:
+    """A fixed MBConv network, from the text form of its architecture."""
+    builder = partial(Network, architecture, num_classes=num_classes, in_chans=input_size[0])
+    return Entry(builder, {"num_classes": num_classes, "input_size": input_size})
 
 
 def _proxyless(num_classes: int = 1000, in_chans: int = 3, **options: Any) -> nn.Module:
@@ -22,14 +37,14 @@ def _proxyless(num_classes: int = 1000, in_chans: int = 3, **options: Any) -> nn
     return importlib.import_module("zoo.models.supernet").proxyless(num_classes, in_chans, **options)
 
 
-BUILDERS: dict[str, Builder] = {
-    **{f"sd_resnet{depth}": partial(cifar_resnet, depth) for depth in (20, 56, 110, 1202)},
-    **{f"sd_resnet{depth}": partial(imagenet_resnet, depth) for depth in (18, 34, 50, 101, 152)},
-    "proxyless": _proxyless,
-    "proxyless_mobile": partial(Network, published.MOBILE),
-    "proxyless_mobile_14": partial(Network, published.MOBILE_14),
-    "proxyless_cpu": partial(Network, published.CPU),
-    "proxyless_gpu": partial(Network, published.GPU),
+REGISTRY = {
+    **{f"sd_resnet{depth}": Entry(partial(cifar_resnet, depth), CIFAR_CFG) for depth in (20, 56, 110, 1202)},
+    **{f"sd_resnet{depth}": Entry(partial(imagenet_resnet, depth)) for depth in (18, 34, 50, 101, 152)},
+    "proxyless": Entry(_proxyless),
+    "proxyless_mobile": fixed(published.MOBILE),
+    "proxyless_mobile_14": fixed(published.MOBILE_14),
+    "proxyless_cpu": fixed(published.CPU),
+    "proxyless_gpu": fixed(published.GPU),
 }
 
 
@@ -44,4 +59,4 @@ def keywords(builder: Builder) -> list[str]:
 def list_models(pattern: str = "") -> list[str]:
     """The registered names that match a shell pattern such as `sd_*`, or that contain a plain word."""
     pattern = pattern if any(mark in pattern for mark in "*?[") else f"*{pattern}*"
-    return [name for name in BUILDERS if fnmatch.fnmatchcase(name, pattern)]
+    return [name for name in REGISTRY if fnmatch.fnmatchcase(name, pattern)]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zoo.models.base import IMAGENET_MEAN, IMAGENET_STD
+from zoo.models.registry import REGISTRY
 from zoo.pretrained.remote import HubFile, WebFile
 
 PROXYLESS_FILES = (
@@ -11,7 +12,7 @@ PROXYLESS_FILES = (
 )
 
 # The fields of a `pretrained_cfg` that describe one set of weights, and not the architecture.
-SOURCE_KEYS = ("url", "hf_hub_id", "tag", "license", "origin_url", "description", "top1", "label_names")
+SOURCE_KEYS = ("url", "hf_hub_id", "tag", "license", "origin_url", "description", "top1")
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,13 @@ PUBLISHED = {
     "proxyless_cpu": _authors("proxyless_cpu", "373f6da51d0a4dccecc6f44eb9eb5b562e18e3b9", 75.3),
     "proxyless_gpu": _authors("proxyless_gpu", "4783a278b25364291d8117a06c442cffbbd8b5a4", 75.1),
 }
+
+
+def own_cfg(name: str) -> dict[str, Any]:
+    """What a registered name adds to the `pretrained_cfg` that its builder gives."""
+    return REGISTRY[name].cfg | (PUBLISHED[name].cfg() if name in PUBLISHED else {})
+
+
+def default_cfg(name: str) -> dict[str, Any]:
+    """For timm's registry, which wants it before any model is built."""
+    return {"input_size": (3, 224, 224), "interpolation": "bilinear", "num_classes": 1000} | own_cfg(name)

@@ -23,6 +23,7 @@ ATTEMPTS = 3
 FIRST_PAUSE_S = 1.0
 TIMEOUT_S = 15.0
 MAX_BYTES = 16 << 30
+HTML_PROBLEM = "the server sent an HTML page; use a link to the raw file, or sign in to the proxy"
 _CHUNK = 1 << 20
 
 
@@ -36,6 +37,10 @@ class _Transient(Exception):
 
 def is_url(name: object) -> bool:
     return isinstance(name, str) and name.lower().startswith(("http://", "https://"))
+
+
+def is_html(start: bytes) -> bool:
+    return bool(re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|html|head|body|\?xml)", start, re.IGNORECASE))
 
 
 def offline() -> bool:
@@ -80,8 +85,8 @@ def _copy(response: http.client.HTTPResponse, file: BinaryIO, label: str, max_by
         raise too_large
     with tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=0.5) as bar:
         while chunk := response.read1(_CHUNK):
-            if not file.tell() and re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)", chunk, re.I):
-                raise DownloadError("the server sent an HTML page; use a link to the raw file, or sign in to the proxy")
+            if not file.tell() and is_html(chunk):
+                raise DownloadError(HTML_PROBLEM)
             if file.tell() + len(chunk) > max_bytes:
                 raise too_large
             try:

@@ -10,7 +10,7 @@ from zoo.models.build import NETWORK
 from zoo.models.network import MBConvNetwork, Network
 from zoo.pretrained.config import Config
 
-_DATA_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "test_input_size", "test_crop_pct")
+DATA_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "test_input_size", "test_crop_pct")
 # timm reads these when it opens the folder itself.
 _TIMM_KEYS = ("first_conv", "classifier", "fixed_input_size")
 _CREDIT_KEYS = ("license", "origin_url")
@@ -55,7 +55,10 @@ def _recipe(model: Any) -> Recipe:
         own = {key: value for key, value in options().items() if key not in ("num_classes", "in_chans")}
         return Recipe(name, own, "avg", bool(recipe and recipe.inherited))
     if recipe is None:
-        raise InputError(f"this {type(model).__name__} did not come from zoo.create_model, so no config can rebuild it")
+        raise InputError(
+            f"no config can rebuild this {type(model).__name__}: save_model takes a whole model from "
+            "zoo.create_model, without features_only. Save its state_dict instead"
+        )
     return recipe
 
 
@@ -68,7 +71,7 @@ def _num_classes(model: Any) -> int:
 def describe(model: Any) -> Config:
     """The config that builds the model as it now is. Published accuracy is left out: the weights may have moved."""
     recipe, num_classes, own = _recipe(model), _num_classes(model), model.pretrained_cfg
-    keys = _DATA_KEYS + _TIMM_KEYS + (_CREDIT_KEYS if recipe.inherited else ())
+    keys = DATA_KEYS + _TIMM_KEYS + (_CREDIT_KEYS if recipe.inherited else ())
     cfg = {key: own[key] for key in keys if own.get(key) is not None}
     if num_classes and len(own.get("label_names") or ()) == num_classes:
         cfg["label_names"] = own["label_names"]

@@ -2,13 +2,14 @@
 
 import urllib.parse
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download
 
 from zoo.models.checks import one_line
-from zoo.pretrained.download import MAX_BYTES, DownloadError, fetch, hash_mismatch, offline
+from zoo.pretrained.download import HTML_PROBLEM, MAX_BYTES, DownloadError, fetch, hash_mismatch, is_html, offline
 
 HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 
@@ -58,7 +59,7 @@ class HubFile:
         return HubFile(self.repo, name, expected_hash)
 
     def get(self, cache: Cache, check: Callable[[Path], object], max_bytes: int = MAX_BYTES) -> Path:
-        """`check` and `max_bytes` are left to the reader: the hub's cache mirrors the repository, good or bad."""
+        """`check` and `max_bytes` are left to the reader: a file that we refuse may be another library's."""
         repo, _, revision = self.repo.partition("@")
         try:
             found = hf_hub_download(
@@ -71,9 +72,22 @@ class HubFile:
             )
         except Exception as error:  # The client's errors, and those of whichever HTTP library it uses.
             raise DownloadError(f"cannot download {self}: {_reason(error)}") from error
-        if problem := hash_mismatch(Path(found), self.expected_hash):
-            raise DownloadError(f"{self} is not the file that its config names: {problem}")
-        return Path(found)
+        path = Path(found)
+        if problem := _damage(path, self.expected_hash):
+            if not offline():  # Or the client would serve the bad copy for ever.
+                for entry in (path.resolve(), path):
+                    with suppress(OSError):
+                        entry.unlink()
+            raise DownloadError(f"cannot download {self}: {problem}")
+        return path
+
+
+def _damage(path: Path, expected_hash: str | None) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return HTML_PROBLEM if is_html(file.read(1024)) else hash_mismatch(path, expected_hash)
+    except OSError as error:
+        return f"cannot read {path}: {error.strerror}"
 
 
 def _reason(error: Exception) -> str:

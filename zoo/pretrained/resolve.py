@@ -10,7 +10,7 @@ from zoo.errors import InputError
 from zoo.models import from_timm
 from zoo.models.build import NETWORK, builder_of
 from zoo.models.checks import show, suggest
-from zoo.models.registry import BUILDERS, keywords
+from zoo.models.registry import REGISTRY, keywords
 from zoo.pretrained.catalog import PUBLISHED
 from zoo.pretrained.config import Config
 from zoo.pretrained.remote import Cache
@@ -37,7 +37,7 @@ class Source:
 def _stored_options(config: Config) -> dict[str, Any]:
     if (builder := builder_of(config.architecture)) is None:
         if not from_timm.is_timm_name(config.architecture):
-            hint = suggest(config.architecture, [*BUILDERS, NETWORK, *from_timm.timm_names()])
+            hint = suggest(config.architecture, [*REGISTRY, NETWORK, *from_timm.timm_names()])
             raise InputError(f"architecture {show(config.architecture)} is no model of the zoo's or timm's{hint}")
         from_timm.check_stored_options(config.options)
         from_timm.check_size(config.architecture, config.num_classes, config.options)
@@ -58,7 +58,7 @@ def _unknown(name: str) -> InputError:
         return InputError(f"timm has no model {show(name.removeprefix(TIMM_PREFIX))}{hint}")
     if os.sep in name or name.endswith((".json", ".config")):
         return InputError(f"{name[:300]} is not a saved folder or a config file: there is nothing at that path")
-    hint = f" (did you mean {TIMM_PREFIX}{name}?)" if from_timm.is_timm_name(name) else suggest(name, BUILDERS)
+    hint = f" (did you mean {TIMM_PREFIX}{name}?)" if from_timm.is_timm_name(name) else suggest(name, REGISTRY)
     return InputError(f"there is no model, folder or file {show(name)}{hint}; `zoo list` prints the models")
 
 
@@ -67,9 +67,9 @@ def resolve(name: str | os.PathLike[str], cache: Cache) -> Source:
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"a model's name must be a string or a path, not {show(name)}")
     if isinstance(name, str):
-        if name in BUILDERS:
+        if name in REGISTRY:
             return Source(name, name, weights=PUBLISHED[name].file if name in PUBLISHED else None)
-        if name.startswith(TIMM_PREFIX) and (bare := name.removeprefix(TIMM_PREFIX)) in BUILDERS:
+        if name.startswith(TIMM_PREFIX) and (bare := name.removeprefix(TIMM_PREFIX)) in REGISTRY:
             return resolve(bare, cache)
         if name.startswith(TIMM_PREFIX) and from_timm.is_timm_name(bare):
             return Source(name, bare)

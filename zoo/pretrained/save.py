@@ -40,7 +40,7 @@ def _same_model(old: Path, new: Path) -> bool:
 
 @contextmanager
 def _staged(folder: Path, config_name: str, weights_name: str) -> Iterator[Path]:
-    """A hidden folder to write both files in. Wherever this is killed, no config sits beside weights of another model."""
+    """A hidden folder to write both files in. Wherever this is killed, no config sits beside another's weights."""
     exists = folder.is_dir()
     stage = (folder if exists else folder.parent) / f".saving-{uuid.uuid4().hex}"
     try:

@@ -77,6 +77,18 @@ def source_shape(model: nn.Module, state: State) -> tuple[int, int]:
     return classes, stem.shape[1] if stem is not None and stem.ndim == 4 else 3
 
 
+def _adapt_conv(weight: Tensor, source: int, target: int) -> Tensor:
+    if source == 3:
+        return adapt_input_conv(target, weight)
+    # The same rule. Not every release of timm can start from another number of channels.
+    groups = weight.unflatten(1, (-1, source))
+    if target == 1:
+        return groups.sum(2)
+    if groups.shape[1] > 1:
+        raise NotImplementedError
+    return weight[:, torch.arange(target) % source] * (source / target)
+
+
 def _adapt(model: Any, state: State, own: State, num_classes: int, in_chans: int) -> list[str]:
     """As timm does: a fresh classifier, and a summed or repeated first convolution. Returns what does not fit."""
     problems = []
@@ -96,7 +108,7 @@ def _adapt(model: Any, state: State, own: State, num_classes: int, in_chans: int
                 problems.append(f"{key} has shape {list(shape)}, which is no convolution of {in_chans} channels")
                 continue
             try:
-                state[key] = adapt_input_conv(model.in_chans, state[key], base_chans=in_chans)
+                state[key] = _adapt_conv(state[key], in_chans, model.in_chans)
             except NotImplementedError:
                 problems.append(f"{key} cannot be adapted from {in_chans} to {model.in_chans} channels")
     return problems

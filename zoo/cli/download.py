@@ -1,0 +1,56 @@
+"""Fetch pretrained weights ahead of time, for machines with no network."""
+
+import argparse
+from pathlib import Path
+
+from zoo.errors import InputError
+from zoo.factory import create_model
+from zoo.pretrained.recipe import describe
+from zoo.pretrained.remote import Cache
+from zoo.pretrained.resolve import Source, resolve
+from zoo.pretrained.save import write_folder
+from zoo.pretrained.sources import is_remote, local_weights
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "names", nargs="+", metavar="NAME", help="a model's name, timm/NAME, a URL or hf-hub:owner/repo"
+    )
+    parser.add_argument("--output", metavar="FOLDER", help="also write the model as a folder that --model opens")
+    parser.add_argument("--force", action="store_true", help="fetch again what is in the cache")
+
+
+def _check(name: str, source: Source, args: argparse.Namespace) -> None:
+    if source.config and not is_remote(name) and not args.output:
+        raise InputError(f"{name} is on this machine already")
+    if source.weights is None and source.config is None:
+        if not source.is_timm:
+            raise InputError(f"{name} has no pretrained weights; `zoo list` shows which models have")
+        if args.force:
+            raise InputError(f"timm fetches {name} itself, so --force cannot; name its repository as hf-hub:timm/...")
+    elif source.weights is None and args.output:
+        raise InputError(f"{name} is a config with no weights, so there is no model to write to --output")
+
+
+def _fetch(name: str, source: Source, cache: Cache, output: str | None) -> Path | str:
+    if source.config and source.weights is None:
+        return "the config is cached; it names no weights"
+    path = local_weights(source.weights, cache) if source.weights else "in timm's cache"
+    model = create_model(name, pretrained=True)  # So that a misfit shows now, and not on the cluster.
+    if output is None:
+        return path
+    config = describe(model)
+    if description := model.pretrained_cfg.get("description"):  # These weights are as published.
+        config.pretrained_cfg["description"] = description
+    return write_folder(model, config, output)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.output and len(args.names) > 1:
+        raise InputError("--output holds one model; give one NAME")
+    cache = Cache(force=args.force)
+    sources = {name: resolve(name, cache) for name in args.names}
+    for name, source in sources.items():
+        _check(name, source, args)
+    for name, source in sources.items():
+        print(f"{name}: {_fetch(name, source, cache, args.output)}")
