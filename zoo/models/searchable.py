@@ -1,0 +1,117 @@
+"""What a search needs of a model: priced choices, a budget with its loss, and a way to fix one path."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import router
+from zoo.errors import InputError
+from zoo.models.budget import best_within, total
+from zoo.models.checks import number, show
+
+# Each loss's default weight. The last two are the paper's; for "log" the weight is the exponent.
+LATENCY_LOSSES = {"budget": 2.0, "linear": 0.1, "log": 0.3}
+_ROUNDED = 0.05  # Within this share of the budget the loss is quadratic, so that the search does not chatter.
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    latency: Tensor
+    latency_loss: Tensor
+
+
+class Searchable(nn.Module):
+    """A path is a list with one candidate's index for each of `choices()`. Costs are in `cost_unit`."""
+
+    router: router.Router
+    cost_unit = "MMACs"
+    fixed_cost = 0.0
+    target_ms: float | None = None
+    latency_loss = "budget"
+    latency_weight = LATENCY_LOSSES["budget"]
+
+    def choices(self) -> dict[str, router.Choice]:
+        return {name: module for name, module in self.named_modules() if isinstance(module, router.Choice)}
+
+    def labels(self) -> dict[str, list[str]]:
+        """For people: each choice's name, and its candidates'."""
+        raise TypeError(f"{type(self).__name__} does not name its candidates")
+
+    def subnet(self, path: Sequence[int]) -> nn.Module:
+        """A plain network with a copy of that path's weights."""
+        raise TypeError(f"{type(self).__name__} cannot fix a path")
+
+    def costs(self) -> list[tuple[float, ...]]:
+        return [choice.costs for choice in self.choices().values()]
+
+    def cost_of(self, path: Sequence[int]) -> float:
+        return total(self.fixed_cost, (row[way] for row, way in zip(self.costs(), path, strict=True)))
+
+    def cost_range(self) -> tuple[float, float]:
+        """The cheapest network's cost, and the dearest's."""
+        return total(self.fixed_cost, map(min, self.costs())), total(self.fixed_cost, map(max, self.costs()))
+
+    def check_budget(self, target: Any) -> float:
+        cheapest, dearest = self.cost_range()
+        if isinstance(target, Tensor):
+            target = target.item()
+        if isinstance(target, bool) or not isinstance(target, int | float) or not 0 < target < math.inf:
+            raise InputError(f"a budget must be a positive number, not {show(target)}")
+        if target < cheapest:
+            raise InputError(
+                f"a budget of {target:g} {self.cost_unit} is below the cheapest network: this space's networks cost "
+                f"{math.ceil(cheapest * 1e4) / 1e4:.10g} to {dearest:.5g} {self.cost_unit}"
+            )
+        return float(target)
+
+    def steer(self, target_ms: float | None, latency_loss: str = "budget", latency_weight: float | None = None) -> None:
+        """Sets the budget, in `cost_unit`, and the loss that pulls the expected cost towards it."""
+        if not isinstance(latency_loss, str) or latency_loss not in LATENCY_LOSSES:
+            raise InputError(f"latency_loss must be one of {', '.join(LATENCY_LOSSES)}; not {show(latency_loss)}")
+        weight = LATENCY_LOSSES[latency_loss] if latency_weight is None else latency_weight
+        weight, target = number("latency_weight", weight, 0, 1e6), target_ms
+        if target is not None:
+            target = self.check_budget(target)
+            if latency_loss == "log" and (cheapest := self.cost_range()[0]) <= 1:
+                raise InputError(
+                    f"the log latency loss needs every network to cost more than 1 {self.cost_unit}, and the cheapest "
+                    f"costs {cheapest:.3g}. Use the budget or the linear loss."
+                )
+        self.target_ms, self.latency_loss, self.latency_weight = target, latency_loss, weight
+
+    def priced(self, logits: Tensor) -> Output:
+        """To be called inside `forward`, where DDP sees every use of the architecture parameters."""
+        latency = self.router.expected_cost() + self.fixed_cost
+        target, weight = self.target_ms, self.latency_weight
+        if target is None:
+            return Output(logits, latency, latency * 0)
+        if self.latency_loss == "log":
+            return Output(logits, latency, 0.2 * (latency.log() / math.log(target)) ** weight)
+        excess = latency / target - 1
+        if self.latency_loss == "budget":
+            excess = nn.functional.smooth_l1_loss(excess, torch.zeros_like(excess), beta=_ROUNDED)
+        return Output(logits, latency, weight * excess)
+
+    def total_loss(self, task_loss: Tensor, output: Output) -> Tensor:
+        """The sum of the two losses, or for the paper's "log" loss their product."""
+        multiplies = self.latency_loss == "log" and self.target_ms is not None
+        return task_loss * output.latency_loss if multiplies else task_loss + output.latency_loss
+
+    def likeliest_path(self, target_ms: float | None = None) -> list[int]:
+        """The likeliest of all paths, or of those that cost at most `target_ms`."""
+        scores = [choice.logits.detach().cpu().double().log_softmax(0) for choice in self.choices().values()]
+        if any(row.isnan().any() for row in scores):
+            raise FloatingPointError("the architecture's logits are not numbers, so no path is the likeliest")
+        if target_ms is None:
+            return [int(row.argmax()) for row in scores]
+        rows = [row.clamp(min=-1e12).tolist() for row in scores]
+        path = best_within(rows, self.costs(), self.fixed_cost, self.check_budget(target_ms))
+        assert path is not None
+        return path
+
+    def export(self, target_ms: float | None = None) -> Any:
+        """A plain network with inherited weights: the likeliest path, or the likeliest within the budget."""
+        return self.subnet(self.likeliest_path(target_ms))

@@ -1,0 +1,107 @@
+"""The ProxylessNAS supernet: a choice of MBConv blocks at every place of a space."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import router
+from zoo.models.checks import MAX_IMAGE_SIZE, whole
+from zoo.models.layers import Layer, label
+from zoo.models.mbconv import MBConv
+from zoo.models.network import MBConvNetwork, Network
+from zoo.models.searchable import Output, Searchable
+from zoo.models.space import SPACES, Space, open_space
+
+
+class Supernet(MBConvNetwork, Searchable):
+    """Each candidate holds its own shortcut, so the zero candidate is an identity and costs nothing."""
+
+    def __init__(self, space: Space, image_size: int, num_classes: int, in_chans: int, dropout: float = 0.0) -> None:
+        outline = space.architecture([0] * len(space.slots))
+        blocks: list[nn.Module] = [MBConv(space.stem, outline.blocks[0])] if space.first else []
+        for slot in space.slots:
+            blocks.append(router.Choice(MBConv(slot.in_width, b) if b else nn.Identity() for b in slot.candidates))
+        super().__init__(outline, blocks, num_classes, in_chans, dropout)
+        self.space, self.image_size = space, whole("image_size", image_size, 1, MAX_IMAGE_SIZE)
+        self.pretrained_cfg["input_size"] = (self.in_chans, self.image_size, self.image_size)
+        self.price(None)
+
+    def price(self, latency_table: Any) -> None:
+        """Gives every layer its cost from a table or, with None, in millions of MACs."""
+        table = None
+        if latency_table is not None:
+            from zoo.latency import open_table
+
+            table = open_table(latency_table)
+
+        def cost(layer: Layer | None) -> float:
+            return 0.0 if layer is None else layer.macs / 1e6 if table is None else table.price(layer)
+
+        fixed, rows = self.space.layers(self.image_size, self.in_chans, self.num_classes)
+        costs = [[cost(layer) for layer in row] for row in rows]
+        self.fixed_cost = sum(map(cost, fixed)) + (0.0 if table is None else table.overhead)
+        for choice, row in zip(self.choices().values(), costs, strict=True):
+            choice.costs = row
+        self.latency_table, self.cost_unit = table, "MMACs" if table is None else table.unit
+        self._priced_classes = self.num_classes
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        super().reset_classifier(num_classes, global_pool)
+        if hasattr(self, "latency_table") and self.cost_unit != "ms":  # A measured table knows only the old one.
+            self.price(self.latency_table)
+
+    def labels(self) -> dict[str, list[str]]:
+        return {slot.name: [label(block) for block in slot.candidates] for slot in self.space.slots}
+
+    def forward(self, x: Tensor) -> Output:
+        return self.priced(super().forward(x))
+
+    def subnet(self, path: Sequence[int]) -> Network:
+        ways = iter(path)
+        with torch.device("meta"):  # Draws no random numbers, and initialises nothing.
+            network = Network(self.space.architecture(path), self.num_classes, self.in_chans, dropout=self.dropout.p)
+        blocks = [b.candidates[next(ways)] if isinstance(b, router.Choice) else b for b in self.blocks]
+        parts = {"stem": self.stem, "head": self.head, "classifier": self.classifier}
+        parts["blocks"] = nn.Sequential(*(block for block in blocks if not isinstance(block, nn.Identity)))
+        for name, part in parts.items():
+            getattr(network, name).load_state_dict(copy.deepcopy(part.state_dict()), assign=True)
+        network.global_pool = copy.deepcopy(self.global_pool)
+        network.pretrained_cfg = copy.deepcopy(self.pretrained_cfg)
+        return network.train(self.training)
+
+    def options(self) -> dict[str, Any]:
+        """The JSON-able keywords that build this supernet again."""
+        name = next((name for name, space in SPACES.items() if space == self.space), None)
+        options = {"space": name or self.space.to_dict(), "image_size": self.image_size, "dropout": self.dropout.p}
+        if self.latency_table is not None:
+            if self._priced_classes != self.num_classes:
+                self.price(self.latency_table)  # Raises now, rather than when the saved model is opened.
+            options["latency_table"] = self.latency_table.to_dict()
+        if self.target_ms is not None:
+            options["target_ms"] = self.target_ms
+        return options | {"latency_loss": self.latency_loss, "latency_weight": self.latency_weight}
+
+
+def proxyless(
+    num_classes: int = 1000,
+    in_chans: int = 3,
+    *,
+    space: Any = "imagenet",
+    image_size: int | None = None,
+    latency_table: Any = None,
+    target_ms: float | None = None,
+    latency_loss: str = "budget",
+    latency_weight: float | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+) -> Supernet:
+    """With no table, costs and `target_ms` are in millions of MACs. With no target, the latency loss is zero."""
+    space = open_space(space)
+    model = Supernet(space, space.image_size if image_size is None else image_size, num_classes, in_chans, dropout)
+    if latency_table is not None:
+        model.price(latency_table)
+    model.steer(target_ms, latency_loss, latency_weight)
+    return router.attach(model, seed)
