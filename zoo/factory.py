@@ -9,6 +9,7 @@ from zoo.models.build import Size, build, image_sides, settle_cfg
 from zoo.models.checks import channel_count, class_count, one_line, show, whole
 from zoo.models.features import as_features
 from zoo.models.registry import REGISTRY
+from zoo.models.small_images import admit_small_images
 from zoo.pretrained.catalog import PUBLISHED, SOURCE_KEYS, own_cfg
 from zoo.pretrained.recipe import Recipe, pool_of
 from zoo.pretrained.remote import Cache
@@ -62,7 +63,7 @@ def create_model(
     if source.is_timm:
         options |= from_timm.size_option(source.architecture, size)
         if global_pool is not None:  # Some of timm's models build other layers for another pooling.
-            options["global_pool"], global_pool = global_pool, None
+            options["global_pool"] = global_pool
     by_timm = {"pretrained": True, "cache_dir": cache.folder} if pretrained and location is None else {}
 
     model = _build(source, num_classes, in_chans, options | by_timm, size, seed)
@@ -71,14 +72,15 @@ def create_model(
     if location is not None:
         _load(model, source, location, cache, given=(num_classes, in_chans), foreign=weights is not None)
     if global_pool is None and source.config and (source.config.reset_pool or not model.num_classes):
-        global_pool = source.config.reset_pool
-    if global_pool is not None:
+        _set_pool(model, source.config.reset_pool)
+    elif not source.is_timm:
         _set_pool(model, global_pool)
-    if not features_only:
-        return model
-    if source.is_timm:
-        return from_timm.timm_features(model, source.architecture, options, out_indices, seed)
-    return as_features(model, out_indices, seed)
+    if not source.is_timm:
+        return as_features(model, out_indices, seed) if features_only else model
+    if features_only:
+        model = from_timm.timm_features(model, out_indices, seed)
+    admit_small_images(model, source.label)
+    return model
 
 
 def _choose_weights(source: Source, pretrained: bool, weights: PathLike | None, scratch: bool) -> Location | None:
@@ -125,16 +127,19 @@ def _load(
     made_for = (config.num_classes, config.in_chans) if config and not foreign else source_shape(model, state)
     classes = model.num_classes if given[0] is None else made_for[0]
     chans = model.in_chans if given[1] is None else made_for[1]
-    if source.is_timm and config and model.zoo_recipe.options.get("img_size") != config.options.get("img_size"):
+    resized = config and model.pretrained_cfg["input_size"][1:] != config.pretrained_cfg["input_size"][1:]
+    if resized and "img_size" in model.zoo_recipe.options:
         state = from_timm.resize_weights(model, state)
     load_weights(model, state, location, (classes, chans))
 
 
-def _set_pool(model: Any, pool: str) -> None:
+def _set_pool(model: Any, pool: str | None) -> None:
     """`reset_classifier` is the one way to change the pooling, so the classifier's weights are carried across it."""
-    before = model.get_classifier().state_dict()
+    if pool is None:
+        return
+    before = model.state_dict()
     try:
         model.reset_classifier(model.num_classes, pool)
-        model.get_classifier().load_state_dict(before)
+        model.load_state_dict(before)
     except (AssertionError, RuntimeError) as error:
         raise InputError(f"global_pool={show(pool)} does not suit this model: {one_line(error)}") from error

@@ -121,12 +121,15 @@ def resize_weights(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     return convert(state, model) if convert else state
 
 
-def timm_features(model: Any, name: str, options: dict[str, Any], out_indices: Any, seed: int | None) -> nn.Module:
-    """timm picks a wrapper for each family while it builds, so the backbone is built again from the model's weights."""
-    overlay = {"state_dict": router.strip(model.state_dict()), "custom_load": False, "label_offset": 0}
-    overlay |= {"input_size": model.pretrained_cfg["input_size"], "first_conv": ()}  # It is adapted already.
-    wanted = {"features_only": True, "out_indices": out_indices, "pretrained": True, "pretrained_cfg_overlay": overlay}
-    features: Any = timm_model(name, None, model.in_chans, seed=seed, **options | wanted)
+def timm_features(model: Any, out_indices: Any, seed: int | None) -> nn.Module:
+    """timm picks a wrapper for each family while it builds, so the backbone is built again from the model's recipe."""
+    recipe = model.zoo_recipe
+    options = recipe.options | {"features_only": True, "out_indices": out_indices}
+    if recipe.inherited:
+        overlay = {"state_dict": router.strip(model.state_dict()), "custom_load": False, "label_offset": 0}
+        overlay |= {"input_size": model.pretrained_cfg["input_size"], "first_conv": ()}  # It is adapted already.
+        options |= {"pretrained": True, "pretrained_cfg_overlay": overlay}
+    features: Any = timm_model(recipe.architecture, None, model.in_chans, seed=seed, **options)
     cfg = {key: value for key, value in model.pretrained_cfg.items() if key not in ("classifier", "label_names")}
     features.pretrained_cfg = features.default_cfg = cfg | {"num_classes": 0}
     return features

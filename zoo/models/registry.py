@@ -13,6 +13,7 @@ from zoo.models import published
 from zoo.models.cifar_resnet import CIFAR_CFG, cifar_resnet
 from zoo.models.from_timm import imagenet_resnet
 from zoo.models.network import Network
+from zoo.models.supernet import proxyless
 
 Builder = Callable[..., nn.Module]
 
@@ -31,16 +32,10 @@ def fixed(architecture: str, num_classes: int = 1000, input_size: tuple[int, int
     return Entry(builder, {"num_classes": num_classes, "input_size": input_size})
 
 
-def _proxyless(num_classes: int = 1000, in_chans: int = 3, **options: Any) -> nn.Module:
-    import importlib
-
-    return importlib.import_module("zoo.models.supernet").proxyless(num_classes, in_chans, **options)
-
-
 REGISTRY = {
     **{f"sd_resnet{depth}": Entry(partial(cifar_resnet, depth), CIFAR_CFG) for depth in (20, 56, 110, 1202)},
     **{f"sd_resnet{depth}": Entry(partial(imagenet_resnet, depth)) for depth in (18, 34, 50, 101, 152)},
-    "proxyless": Entry(_proxyless),
+    "proxyless": Entry(proxyless),
     "proxyless_mobile": fixed(published.MOBILE),
     "proxyless_mobile_14": fixed(published.MOBILE_14),
     "proxyless_cpu": fixed(published.CPU),
@@ -49,10 +44,6 @@ REGISTRY = {
 
 
 def keywords(builder: Builder) -> list[str]:
-    if builder is _proxyless:
-        import importlib
-
-        builder = importlib.import_module("zoo.models.supernet").proxyless
     return list(inspect.signature(builder).parameters)
 
 

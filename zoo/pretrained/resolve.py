@@ -11,6 +11,7 @@ from zoo.models import from_timm
 from zoo.models.build import NETWORK, builder_of
 from zoo.models.checks import show, suggest
 from zoo.models.registry import REGISTRY, keywords
+from zoo.models.space import SPACES
 from zoo.pretrained.catalog import PUBLISHED
 from zoo.pretrained.config import Config
 from zoo.pretrained.remote import Cache
@@ -47,7 +48,10 @@ def _stored_options(config: Config) -> dict[str, Any]:
         raise InputError("model_args.architecture is missing")
     if "drop_rate" in config.options and "drop_rate" not in known:
         raise InputError(f"stochastic_depth is set, but a {config.architecture} skips no blocks")
-    for key in config.options.keys() - known:
+    for key, names in (("space", SPACES), ("latency_table", ())):
+        if isinstance(value := config.options.get(key), str) and value not in names:
+            raise InputError(f"model_args.{key} must be written out, not {show(value)}: a config opens no other file")
+    for key in sorted(config.options.keys() - known):
         warnings.warn(f"model_args.{key} is ignored: {config.architecture} has no such option", stacklevel=5)
     return {key: value for key, value in config.options.items() if key in known}
 

@@ -1,0 +1,50 @@
+"""Lets a timm model take images too small for its strides, such as 28 px for a ConvNeXt."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from zoo.errors import InputError
+from zoo.models.checks import one_line
+
+_SIDES = (32, 64, 96, 128)
+
+
+class _Pad:
+    """A forward pre-hook. An object rather than a closure, so that the model can be pickled."""
+
+    side = 0
+
+    def __call__(self, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        x = inputs[0]
+        rows, columns = max(self.side - x.shape[-2], 0), max(self.side - x.shape[-1], 0)
+        if rows or columns:
+            x = F.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
+        return x, *inputs[1:]
+
+
+def _failure(model: Any) -> Exception | None:
+    try:
+        with torch.no_grad():
+            model.eval()(next(model.parameters()).new_zeros(1, *model.pretrained_cfg["input_size"]))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        return error
+    finally:
+        model.train()
+    return None
+
+
+def admit_small_images(model: Any, label: str) -> None:
+    """If the model fails at its `input_size`, its first convolution pads images with zeros to a size that works."""
+    sides = tuple(model.pretrained_cfg["input_size"][1:])
+    if min(sides) >= _SIDES[-1] or (error := _failure(model)) is None:
+        return
+    if first := next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None):
+        first.register_forward_pre_hook(pad := _Pad())
+        for side in _SIDES:
+            pad.side = side
+            if side > min(sides) and _failure(model) is None:
+                return
+    raise InputError(f"{label} cannot take an image_size of {sides[0]}x{sides[1]}: {one_line(error)}") from error
