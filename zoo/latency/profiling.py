@@ -1,0 +1,76 @@
+"""Measures a space's latency table."""
+
+import random
+from typing import Any
+
+import torch
+
+from zoo.latency.calibration import calibrate
+from zoo.latency.keys import key_of, places
+from zoo.latency.measuring import MAX_SECONDS, random_batch
+from zoo.latency.setups import Setup, hardware
+from zoo.latency.steps import inputs_for, keep_scale, private_randomness, step_for
+from zoo.latency.table import Table
+from zoo.latency.timing import Chain, Step, interleave, summarise
+from zoo.models.architecture import Architecture
+from zoo.models.checks import MAX_IMAGE_SIZE, channel_count, class_count, number, whole
+from zoo.models.layers import Layer, layers_of
+from zoo.models.network import Network
+from zoo.models.space import Space, open_space
+
+CALIBRATION_NETWORKS = 12
+
+
+def _calibration_networks(space: Space) -> list[Architecture]:
+    """Random networks, from shallow to deep: alike ones could not tell a cost per layer from a constant."""
+    draws, networks = random.Random("calibration"), []
+    for index in range(CALIBRATION_NETWORKS):
+        zero_rate = 0.7 * index / (CALIBRATION_NETWORKS - 1)
+        path = []
+        for slot in space.slots:
+            zero = None in slot.candidates and draws.random() < zero_rate
+            ways = [way for way, block in enumerate(slot.candidates) if (block is None) == zero]
+            path.append(draws.choice(ways))
+        networks.append(space.architecture(path))
+    return networks
+
+
+def _layer_step(layer: Layer, setup: Setup) -> tuple[str, Step]:
+    example = torch.empty(setup.batch_size, layer.in_width, layer.in_size, layer.in_size, device="meta")
+    return key_of(layer), step_for(keep_scale(layer.build()), [example], setup, chained=True)
+
+
+def profile(
+    space: Any, image_size: int, in_chans: int, num_classes: int, setup: Setup | None = None, *, seconds: float = 6.0
+) -> Table:
+    """Times every layer of the space for at least `seconds` in all, and calibrates their sum.
+
+    A layer that runs alone in a loop keeps its weights and its code in the caches, and is faster than in any network.
+    So layers are timed where they stand, in random paths that between them hold every candidate once a round. The
+    whole networks for the calibration run in the same rounds.
+    """
+    space, setup, seconds = open_space(space), setup or Setup(), number("seconds", seconds, 0, MAX_SECONDS)
+    image_size = whole("image_size", image_size, 1, MAX_IMAGE_SIZE)
+    in_chans, num_classes, machine = channel_count(in_chans), class_count(num_classes), hardware(setup)
+    batch = random_batch(setup.batch_size, (in_chans, image_size, image_size))
+    inputs, architectures = inputs_for([batch], setup), _calibration_networks(space)
+    with private_randomness():
+        rows = [
+            [_layer_step(layer, setup) for layer in row] for row in places(space, image_size, in_chans, num_classes)
+        ]
+        wholes: list[Chain] = [
+            (inputs, [(index, step_for(keep_scale(Network(architecture, num_classes, in_chans)), [batch], setup))])
+            for index, architecture in enumerate(architectures)
+        ]
+
+    def round_of(order: random.Random) -> list[Chain]:
+        shuffled = [order.sample(row, len(row)) for row in rows]
+        paths = [[row[way % len(row)] for row in shuffled] for way in range(max(map(len, rows)))]
+        return [*wholes, *((inputs[0], path) for path in paths)]
+
+    results = {name: summarise(times) for name, times in interleave(round_of, setup, seconds).items()}
+    entries = {key: results[key] for row in rows for key, _ in row}
+    networks = [layers_of(architecture, image_size, in_chans, num_classes) for architecture in architectures]
+    layer_times = [[entries[key_of(layer)].ms for layer in layers] for layers in networks]
+    calibration = calibrate(layer_times, [results[index].ms for index in range(len(networks))])
+    return Table("profile", entries, calibration, setup, machine)

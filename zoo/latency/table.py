@@ -1,0 +1,130 @@
+"""A latency table: a time for each layer, and the calibration that makes their sum a network's time."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+from zoo.errors import InputError
+from zoo.latency.files import write_whole
+from zoo.latency.keys import distinct_layers, input_side, key_of
+from zoo.latency.setups import Setup
+from zoo.models.layers import Layer
+from zoo.models.space import SPACES, Space
+
+FORMAT = "dynamic-zoo latency table"
+VERSION = 1
+ORIGINS = ("profile", "authors", "csv", "macs")
+MAX_MS = 1e9
+
+
+class Entry(NamedTuple):
+    """The time before calibration, and how much its repeats varied, as a share of it."""
+
+    ms: float
+    spread: float | None = None
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A network takes `overhead`, plus `scale * ms + per_layer` for each layer.
+
+    `error` is the mean relative error on the `networks` that it was fitted to, each left out of the fit in turn.
+    """
+
+    scale: float = 1.0
+    per_layer: float = 0.0
+    overhead: float = 0.0
+    networks: int = 0
+    error: float | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """Made by `profile` or `open_table`. `name` is for messages only, and is not stored."""
+
+    origin: str
+    entries: dict[str, Entry] = field(default_factory=dict, repr=False)
+    calibration: Calibration = field(default_factory=Calibration)
+    setup: Setup | None = None
+    hardware: dict[str, str] = field(default_factory=dict)
+    name: str = field(default="", compare=False)
+
+    @property
+    def unit(self) -> str:
+        return "MMACs" if self.origin == "macs" else "ms"
+
+    @property
+    def overhead(self) -> float:
+        return self.calibration.overhead
+
+    @property
+    def spread(self) -> float | None:
+        """The median of the entries' spreads, where they have any."""
+        spreads = [entry.spread for entry in self.entries.values() if entry.spread is not None]
+        return median(spreads) if spreads else None
+
+    def price(self, layer: Layer) -> float:
+        if self.origin == "macs":
+            return layer.macs / 1e6
+        if (entry := self.entries.get(key_of(layer))) is None:
+            raise self._missing(layer, _flags_from(layer))
+        return max(0.0, self.calibration.scale * entry.ms + self.calibration.per_layer)
+
+    def predict(self, layers: Iterable[Layer]) -> float:
+        return sum(map(self.price, layers), self.overhead)
+
+    def check(self, space: Space, image_size: int, in_chans: int, num_classes: int) -> None:
+        """Raises unless every layer of the space has an entry."""
+        for key, layer in distinct_layers(space, image_size, in_chans, num_classes).items():
+            if key not in self.entries and self.origin != "macs":
+                sizes = f"--image-size {image_size} --in-chans {in_chans} --num-classes {num_classes}"
+                raise self._missing(layer, f"{sizes} --space {_space_argument(space)}")
+
+    def _missing(self, layer: Layer, flags: str) -> InputError:
+        title = f"latency table {self.name}" if self.name else "the latency table"
+        problem = f"{title} has no entry for {layer}."
+        sides = {input_side(key) for key in self.entries}
+        images = sorted({input_side(key) for key in self.entries if key.startswith("stem")})
+        if images and layer.in_size not in (images if layer.kind == "stem" else sides):
+            problem += f" It was made for another resolution: images of {' or '.join(map(str, images))} px."
+        if self.origin == "csv":
+            problem += f" Its row would be named {key_of(layer)}."
+            flags += " --template"
+        elif self.setup:
+            usual = asdict(Setup()) | {"batch_size": Setup(self.setup.device).batch_size}
+            changed = {key: value for key, value in asdict(self.setup).items() if value != usual[key]}
+            flags += "".join(f" --{key.replace('_', '-')} {value}" for key, value in changed.items())
+        return InputError(f"{problem}\nMeasure one for this space with: zoo profile --model proxyless {flags}")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "origin": self.origin,
+            "unit": self.unit,
+            "setup": asdict(self.setup) if self.setup else None,
+            "hardware": dict(sorted(self.hardware.items())),
+            "calibration": asdict(self.calibration),
+            "entries": {key: {"ms": entry.ms, "spread": entry.spread} for key, entry in sorted(self.entries.items())},
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        return write_whole(path, (json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n").encode())
+
+
+def _flags_from(layer: Layer) -> str:
+    """One layer tells little of its network: capitals stand for the rest."""
+    size, channels = (layer.in_size, layer.in_width) if layer.kind == "stem" else ("SIZE", "CHANNELS")
+    classes = layer.width if layer.kind == "classifier" else "CLASSES"
+    return f"--image-size {size} --in-chans {channels} --num-classes {classes} --space SPACE"
+
+
+def _space_argument(space: Space) -> str:
+    """Its name, or the space itself: which file it came from is not known here."""
+    own = {key.name: value for key in fields(space) if (value := getattr(space, key.name)) != key.default}
+    return next((name for name, known in SPACES.items() if known == space), None) or shlex.quote(json.dumps(own))
