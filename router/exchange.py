@@ -31,9 +31,14 @@ class _Ticket:
 
 
 class Exchange:
-    def __init__(self, link: Link, before_reduction: Callable[[], bool]) -> None:
-        """`before_reduction` is called as each begins, and says whether to send buffers."""
-        self.link, self._before_reduction = link, before_reduction
+    def __init__(
+        self, link: Link, before_reduction: Callable[[], bool], unclaimed: Callable[[], tuple[Touched, bool] | None]
+    ) -> None:
+        """`before_reduction` is called as each begins, and says whether to send buffers.
+
+        `unclaimed` gives the arguments of `claim` for a forward that is still running, if there is one.
+        """
+        self.link, self._before_reduction, self._unclaimed = link, before_reduction, unclaimed
         self._tickets: weakref.WeakSet[_Ticket] = weakref.WeakSet()
         self._newest: _Ticket | None = None
         self._issued = self._reductions = 0
@@ -58,13 +63,16 @@ class Exchange:
     def claim(self, output: Any, touched: Touched, sync: bool) -> Any:
         """Returns `output`, such that a backward through any part of it is seen."""
         tensors = carriers(output)
-        self._issued += 1
-        self._newest = ticket = _Ticket(self._issued, touched, sync, self._reductions)
+        self._newest = ticket = self._issue(touched, sync)
         self._tickets.add(ticket)
         if not tensors or not (touched.parameters or tensors[0].requires_grad):
             return output
         # A node each: one for all would lead the backward into outputs that the loss ignores.
         return replace(output, tensors, [self._stamp(tensor, ticket) for tensor in tensors])
+
+    def _issue(self, touched: Touched, sync: bool) -> _Ticket:
+        self._issued += 1
+        return _Ticket(self._issued, touched, sync, self._reductions)
 
     def _stamp(self, tensor: Tensor, ticket: _Ticket) -> Tensor:
         tensor = anchor(tensor, partial(self._on_ticket, ticket))
@@ -87,6 +95,8 @@ class Exchange:
             return any(node is not None and private.will_run(node) for node in (ref() for ref in ticket.nodes))
 
         tickets = known + [ticket for ticket in self._tickets if ticket not in known and is_coming(ticket)]
+        if (unclaimed := self._unclaimed()) is not None:  # As in Lightning's manual optimization.
+            tickets.append(self._issue(*unclaimed))
         if not tickets and self._newest is not None and not self._newest.presented:
             tickets = [self._newest]  # The loss uses no output, but a hook's activations, say.
         if tickets:

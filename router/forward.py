@@ -39,7 +39,7 @@ class Forward:
     mode: Mode
     grad: bool  # Whether a backward can follow.
     training: bool
-    stock: Stock | None  # Set under a stock DDP that needs idle parameters tied.
+    stock: Stock | None  # Set under stock DDP, which needs idle parameters tied.
     route: list[int] | None = None  # Drawn when the first gate asks.
     pairs: dict[int, tuple[int, int]] = field(default_factory=dict)  # The two-path estimator's, by gate.
     taken: list[Switch] = field(default_factory=list)

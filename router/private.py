@@ -143,6 +143,29 @@ def join_throws(ddp: DistributedDataParallel) -> bool:
     return ddp._join_config.enable and ddp._join_config.throw_on_early_termination
 
 
+def finish_first_step(ddp: DistributedDataParallel) -> None:
+    """`static_graph` averages its first step from a node on the wrapper's output. If that node did not run, this does.
+
+    DDP puts none into a dataclass or a dict subclass, and a backward inside the forward comes too early for it.
+    """
+    if ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued:
+        ddp._static_graph_delay_allreduce_enqueued = True
+        cast(Any, ddp.reducer)._delay_all_reduce()
+        if active_ddp() is ddp:
+            ddp.reducer = cast(Any, _Finished(ddp))
+
+
+class _Finished:
+    """Stands in for the reducer until its next use. Lightning finishes the first step too, which would raise."""
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self.ddp, self.reducer = ddp, ddp.reducer
+
+    def __getattr__(self, name: str) -> Any:
+        self.ddp.reducer = self.reducer
+        return (lambda: None) if name == "_delay_all_reduce" else getattr(self.reducer, name)
+
+
 def _copy_then(ddp: DistributedDataParallel, then: Callable[[Any, int], None], is_last: bool) -> None:
     DistributedDataParallel._sync_final_model(ddp, is_last)
     then(ddp, ddp._authoritative_rank)

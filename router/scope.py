@@ -12,7 +12,7 @@ from . import private
 from .engine import FSDP_REFUSAL, Engine, set_trainable, wants_grad
 from .forward import Forward
 from .stock import Stock
-from .tensors import carriers, map_tensors, tensors_in
+from .tensors import carriers, replace, tensors_in
 from .tie import anchor, tie
 
 if TYPE_CHECKING:
@@ -101,10 +101,15 @@ class Scope:
 
     @private.eager
     def admit(self, inputs: Any) -> Any:
-        """With the weights frozen, a reentrant checkpoint would see no input with a gradient, and skip its gates."""
-        if not self._frozen or not torch.is_grad_enabled():
+        """With the weights frozen, a reentrant checkpoint would see no input with a gradient, and skip its gates.
+
+        The same nodes tell when the backward leaves this forward: an earlier one may need the weights thawed.
+        """
+        if self.engine is None or not self._frozen or not torch.is_grad_enabled():
             return inputs
-        return map_tensors(lambda t: anchor(t) if t.is_floating_point() and not t.requires_grad else t, inputs)
+        thaw = partial(_end_backward, self.engine)
+        floats = [tensor for tensor in tensors_in(inputs) if tensor.is_floating_point()]
+        return replace(inputs, floats, [anchor(tensor, thaw) for tensor in floats])
 
     @private.eager
     def take(self, gate: Switch, inputs: Any = None) -> int:
@@ -173,3 +178,7 @@ class Scope:
 
 def _begin_backward(engine: Engine, mode: Any, module: nn.Module, _: Tensor | None) -> None:
     engine.begin_backward(mode, module)
+
+
+def _end_backward(engine: Engine, _: object) -> None:
+    engine.thaw()

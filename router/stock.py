@@ -34,14 +34,13 @@ class Stock:
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp = weakref.ref(ddp)
-        # This mode finds idle parameters by itself, and ties would hide those that only some ranks use.
-        self._ties = ddp.static_graph or not ddp.find_unused_parameters
         self._streams: weakref.WeakKeyDictionary[Engine, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._zeroed: dict[int, Tensor] = {}
         self._scheduled = self._armed = self._output_ignored = False
         self._reductions = self._suspect = 0
         private.after_join(ddp, share_after_join)
-        if self._ties:
+        # With `find_unused_parameters` the tie is enough: DDP itself leaves alone what got no gradient on any rank.
+        if ddp.static_graph or not ddp.find_unused_parameters:
             embeddings = (m for m in ddp.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
             sparse = {id(module.weight) for module in embeddings if module.sparse}
             handles = [
@@ -51,8 +50,8 @@ class Stock:
             ]
             weakref.finalize(ddp, lambda: [handle.remove() for handle in handles])
 
-    def begin(self, engine: Engine) -> Stock | None:
-        """At the start of a forward with gradients. Returns None if it needs no ties."""
+    def begin(self, engine: Engine) -> Stock:
+        """At the start of a forward with gradients."""
         ddp = self._ddp()
         assert ddp is not None
         if self._scheduled:  # The last backward raised.
@@ -64,7 +63,7 @@ class Stock:
         elif self._streams[engine] != engine.stream.get():
             self._suspect = _SUSPECT_STEPS  # Moved outside DDP, perhaps on this rank alone.
         self._armed |= ddp.require_backward_grad_sync
-        return self if self._ties else None
+        return self
 
     def end(self, engine: Engine) -> None:
         if engine in self._streams:
@@ -93,7 +92,8 @@ class Stock:
 
     def _on_backward(self, reductions: int, extra: list[Tensor], grads: Grads) -> Grads:
         if private.backward_is_whole():
-            if reductions < self._reductions and not self._armed:
+            # A backward inside the wrapper's forward, as in Lightning's manual optimization, arms DDP by itself.
+            if reductions < self._reductions and not self._armed and private.active_ddp() is not self._ddp():
                 raise RuntimeError(
                     "stock DDP averages only the first backward after a forward, so this one would leave the ranks "
                     "with different gradients. Sum the losses and call backward once, alternate forward and "
@@ -121,6 +121,8 @@ class Stock:
 
     def _after_backward(self) -> None:
         self._reductions += self._armed
+        if self._armed and (ddp := self._ddp()) is not None:
+            private.finish_first_step(ddp)
         # Reading the averaged zeros waits for the device, so it takes a reason.
         if self._zeroed and (self._output_ignored or self._suspect):
             grads = [p.grad for p in self._zeroed.values() if p.grad is not None]

@@ -93,7 +93,8 @@ class RoutedDataParallel(private.BareDDP):
             link = Link(
                 Map(self.module, self.parameters_to_ignore), engines, self.process_group, channel, self._chunk_bytes
             )
-            self._exchange = Exchange(link, partial(_before_reduction, weakref.ref(self)))
+            reference = weakref.ref(self)
+            self._exchange = Exchange(link, partial(_before_reduction, reference), partial(_unclaimed, link, reference))
             for engine in engines:
                 engine.wrapper = weakref.ref(self)
                 engine.logits.forget()
@@ -155,6 +156,17 @@ def _before_reduction(reference: weakref.ref[RoutedDataParallel]) -> bool:
     if not private.join_throws(wrapper):
         Join.notify_join_context(wrapper)  # Once for each reduction, which is what a joined rank must match.
     return wrapper.broadcast_buffers
+
+
+def _unclaimed(link: Link, reference: weakref.ref[RoutedDataParallel]) -> tuple[Touched, bool] | None:
+    """For a backward that begins inside the wrapper's forward: what has run since the last one."""
+    wrapper = reference()
+    if wrapper is None or private.active_ddp() is not wrapper:
+        return None
+    touched = link.map.touched(wrapper.forwards)
+    if private.backward_is_whole():
+        wrapper.forwards.clear()
+    return touched, wrapper.require_backward_grad_sync
 
 
 class _Shadow(JoinHook):

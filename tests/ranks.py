@@ -2,12 +2,12 @@
 
 import multiprocessing
 import pickle
-import sys
 import tempfile
 import time
 import traceback
+from contextlib import closing, suppress
 from datetime import timedelta
-from pathlib import Path
+from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
@@ -17,40 +17,76 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed"])
 
 
-def _rank_main(rank, world, backend, folder, cases):
+def _rank_main(rank, world, backend, folder, pipe):
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank)
     dist.init_process_group(
         backend, init_method=f"file://{folder}/store", rank=rank, world_size=world, timeout=timedelta(seconds=120)
     )
-    for index, case in cases:
-        torch.manual_seed(1000 + rank)
+    with suppress(EOFError):
+        while True:
+            message = pipe.recv_bytes()
+            torch.manual_seed(1000 + rank)
+            try:
+                answer = pickle.dumps((pickle.loads(message)(), None))
+            except BaseException:
+                answer = pickle.dumps((None, traceback.format_exc()))
+            pipe.send_bytes(answer)
+
+
+class Ranks:
+    """Processes in one group, which run one case after another. They start with the first case."""
+
+    def __init__(self, world=2, backend="gloo"):
+        self.world, self.backend, self._processes, self._pipes = world, backend, [], []
+
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self.world):
+            ours, theirs = CONTEXT.Pipe()
+            args = rank, self.world, self.backend, self._folder.name, theirs
+            self._processes.append(CONTEXT.Process(target=_rank_main, args=args))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+    def close(self):
+        for process, pipe in zip(self._processes, self._pipes, strict=True):
+            process.kill()
+            process.join()
+            pipe.close()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes, self._pipes = [], []
+
+    def run(self, case, timeout=100):
+        """Calls the picklable `case` on every rank, each with its own global seed. Returns what they returned."""
+        if not self._processes:
+            self._start()
         try:
-            result = case()
+            return self._run(pickle.dumps(case), timeout)
         except BaseException:
-            Path(folder, f"{index}.{rank}.error").write_text(traceback.format_exc())
-            sys.exit(1)
-        Path(folder, f"{index}.{rank}.result").write_bytes(pickle.dumps(result))
-        dist.barrier()
-    dist.destroy_process_group()
+            self.close()  # A failed case leaves the group unusable: the next gets a new launch.
+            raise
 
-
-def _launch(cases, world, backend, folder, timeout):
-    """Returns when all cases have passed, or a rank has failed, or one case has taken `timeout` seconds."""
-    ranks = [CONTEXT.Process(target=_rank_main, args=(r, world, backend, folder, cases)) for r in range(world)]
-    for process in ranks:
-        process.start()
-    seen, deadline = 0, time.monotonic() + timeout
-    while any(p.is_alive() for p in ranks) and not any(p.exitcode for p in ranks) and time.monotonic() < deadline:
-        time.sleep(0.05)
-        if (files := len(list(Path(folder).iterdir()))) > seen:
-            seen, deadline = files, time.monotonic() + timeout
-    codes = [p.exitcode for p in ranks]
-    for process in ranks:
-        process.kill()
-        process.join()
-    return codes
+    def _run(self, message, timeout):
+        for pipe in self._pipes:
+            pipe.send_bytes(message)
+        results, errors, deadline = [None] * self.world, [], time.monotonic() + timeout
+        waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
+        while waiting and (ready := wait(list(waiting), max(0, deadline - time.monotonic()))):
+            rank = waiting.pop(ready[0])
+            try:
+                results[rank], error = pickle.loads(ready[0].recv_bytes())
+            except (EOFError, ConnectionError):
+                error = "the process died"
+            if error:
+                errors.append(f"rank {rank}: {error}")
+                deadline = min(deadline, time.monotonic() + 0.5)  # The others may be waiting for this one.
+        if errors or waiting:
+            raise AssertionError("\n".join(errors) or f"ranks {list(waiting.values())} hung for {timeout} s")
+        return results
 
 
 class Results:
@@ -66,19 +102,13 @@ class Results:
 
 def run_cases(cases, world=2, timeout=100, backend="gloo"):
     """Calls each picklable function of the dict `cases` on every rank. Each rank has its own global seed."""
-    results, names = Results(), list(cases)
-    waiting = list(enumerate(cases.values()))
-    while waiting:
-        with tempfile.TemporaryDirectory() as folder:
-            codes = _launch(waiting, world, backend, folder, timeout)
-            while waiting:
-                index, _ = waiting.pop(0)
-                files = list(map(Path, (f"{folder}/{index}.{rank}.result" for rank in range(world))))
-                if not all(file.exists() for file in files):
-                    errors = [f"{f.name}: {f.read_text()}" for f in sorted(Path(folder).glob(f"{index}.*.error"))]
-                    results.failed[names[index]] = "\n".join(errors) or f"hung or died; exit codes {codes}"
-                    break  # A failed case leaves the group unusable: the rest get a new launch.
-                results.passed[names[index]] = [pickle.loads(file.read_bytes()) for file in files]
+    results = Results()
+    with closing(Ranks(world, backend)) as ranks:
+        for name, case in cases.items():
+            try:
+                results.passed[name] = ranks.run(case, timeout)
+            except AssertionError as error:
+                results.failed[name] = str(error)
     return results
 
 

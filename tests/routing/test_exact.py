@@ -1,0 +1,112 @@
+"""Gradients, weights and statistics on real ranks equal those of a reference that really skips."""
+
+from functools import partial
+
+import pytest
+import torch.distributed as dist
+
+from . import patterns as p
+from .nets import BN, CHOICE, LIN, MIXED, PACKS, SAME, ZERO
+from .twin import OPTIMIZERS, WRAPPERS, train
+
+TUNED = ["distribute", "distribute-small-chunks"]
+STATIC = ["static", "static-views", *TUNED]
+EVERY = ["default", "find-unused", *STATIC]
+TIED = ["default", *STATIC]
+CASES = {}
+
+
+def case(name, wrappers, pattern=p.search, **options):
+    for wrapper in wrappers:
+        CASES[f"{name}/{wrapper}"] = partial(train, wrapper, pattern, **options)
+
+
+for optimizer in OPTIMIZERS:
+    case(f"basic-{optimizer}", WRAPPERS, p.extremes, optimizer=optimizer, steps=12)
+BASIC = dict(CASES)
+
+for pattern in (
+    p.search,
+    p.architecture_first,
+    p.backward_after_the_phase,
+    p.two_forwards,
+    p.two_phases_one_loss,
+    p.cost_outside,
+    p.accumulate_after_step_0,
+    p.backward_twice_without_zero_grad,
+    p.ignores_an_output,
+    p.ranks_use_different_outputs,
+):
+    case(pattern.__name__, EVERY, pattern)
+for pattern in (p.accumulate, p.accumulate_one_route):
+    case(pattern.__name__, ["default", "find-unused", *TUNED], pattern)
+for pattern in (p.separate_backwards, p.cost_outside_alone, p.forwards_then_backwards):
+    case(pattern.__name__, TUNED, pattern)
+case("unused_forward_first", EVERY, p.unused_forward_first)
+case("gradient_penalty", ["default", *TUNED], p.gradient_penalty)
+case("penalty_on_all_weights", TIED, p.penalty_on_all_weights)
+case("zeros_stay", EVERY, set_to_none=False)
+case("clipping", EVERY, clip=0.05)
+for pack in PACKS:
+    case(f"output-{pack}", ["static", "distribute"], p.ignores_an_output, pack=pack)
+
+SHAPES = {
+    "frozen_parts": ("seq", ("frozen", LIN), ("skip", 0.5, ("frozen", LIN)), ("choice", ("frozen", LIN), LIN), CHOICE),
+    "shared_weights": ("seq", ("shared", 0), ("choice", ("shared", 0), ("shared", 1), LIN), ("skip", 0.5, ("shared", 1))),
+    "nested_gates": ("seq", LIN, ("skip", 0.7, ("gate", 0.6, ("choice", BN, CHOICE, ("skip", 0.5, BN))))),
+    "called_twice": ("seq", LIN, ("twice", ("skip", 0.5, BN)), ("twice", CHOICE), ("twice", ("gate", 0.5, LIN))),
+    "choice_first": ("seq", ("choice", LIN, SAME, ZERO), ("skip", 0.5, LIN)),
+    "zero_cuts_the_graph": ("seq", LIN, ("choice", ZERO, ZERO, LIN), LIN),
+    "survival_0_and_1": ("seq", ("skip", 0.0, BN), ("skip", 1.0, BN), ("gate", 0.0, LIN), ("gate", 1.0, LIN), CHOICE),
+}
+for name, spec in SHAPES.items():
+    case(name, EVERY, spec=spec)
+
+for how in ("forward", "attached", "features", "layers"):
+    case(f"parent-{how}", EVERY, p.plain if how == "layers" else p.search, parent=how)
+for how in ("reentrant", "plain"):
+    case(f"parent-{how}", TIED, parent=how)
+    case(f"parent-{how}-two_forwards", STATIC, p.two_forwards, parent=how)
+
+for kind in ("reentrant", "plain", "ours", "ours-reentrant"):
+    each = ("seq", LIN, *[(kind, layer) for layer in (LIN, *MIXED[2:])])
+    case(f"checkpoint-{kind}", TIED, spec=each)
+    case(f"checkpoint-{kind}-all", TIED, spec=("seq", LIN, (kind, MIXED)))
+    case(f"checkpoint-{kind}-nested", TIED, spec=("seq", LIN, (kind, ("seq", LIN, ("skip", 0.7, each), each))))
+    case(f"checkpoint-{kind}-layers", TIED, p.plain, spec=each, parent="layers")
+    case(f"checkpoint-{kind}-two_forwards", TUNED, p.two_forwards, spec=each)
+    case(f"checkpoint-{kind}-two_phases", TUNED, p.two_phases_one_loss, spec=each)
+    case(f"checkpoint-{kind}-forwards_then_backwards", TUNED, p.forwards_then_backwards, spec=each)
+    case(f"checkpoint-{kind}-ignores_an_output", TUNED, p.ignores_an_output, spec=each)
+    case(f"checkpoint-{kind}-twice", TUNED, spec=("seq", LIN, ("twice", (kind, MIXED))))
+    case(f"checkpoint-{kind}-two_weight_forwards", ["static"], p.two_weight_forwards, spec=each)
+case("checkpoint-first-layer", TIED, spec=("ours-reentrant", MIXED))
+
+
+def subgroup(wrapper):
+    group = dist.new_group([1, 2])
+    return train(wrapper, p.search, group=group) if dist.get_rank() else None
+
+
+THREE = BASIC | {f"subgroup/{wrapper}": partial(subgroup, wrapper) for wrapper in ("static", "distribute")}
+THREE |= {name: CASES[name] for name in ("forwards_then_backwards/distribute", "ranks_use_different_outputs/distribute")}
+
+
+def assert_varied(routes):
+    assert len({tuple(route.values()) for route in routes}) > 1
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_match_the_reference(ranks, name):
+    assert_varied(ranks(2).run(CASES[name])[-1])
+
+
+@pytest.mark.parametrize("name", THREE)
+def test_three_ranks_match_the_reference(ranks, name):
+    assert_varied(ranks(3).run(THREE[name])[-1])
+
+
+def test_routes_do_not_depend_on_the_wrapper_or_the_number_of_ranks(ranks):
+    cases = [partial(train, wrapper, p.plain) for wrapper in ("default", "static-no-buffers", "distribute")]
+    routes = [each for world in (1, 2, 3) for case in cases for each in ranks(world).run(case)]
+    assert all(each == routes[0] for each in routes)
