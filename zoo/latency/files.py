@@ -1,11 +1,25 @@
 """Writes a file whole, or not at all."""
 
 import os
+import tempfile
 import uuid
 from contextlib import suppress
 from pathlib import Path
 
 from zoo.errors import InputError
+
+
+def _refusal(path: Path, error: OSError) -> InputError:
+    reason = f"{error.filename} is a file" if isinstance(error, FileExistsError) else error.strerror
+    return InputError(f"cannot write {path}: {reason}")
+
+
+def check_writable(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise _refusal(path, error) from error
 
 
 def write_whole(path: str | os.PathLike[str], content: bytes) -> Path:
@@ -19,8 +33,7 @@ def write_whole(path: str | os.PathLike[str], content: bytes) -> Path:
             os.fsync(file.fileno())
         part.replace(path)
     except OSError as error:
-        reason = f"{error.filename} is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"cannot write {path}: {reason}") from error
+        raise _refusal(path, error) from error
     finally:
         with suppress(OSError):
             part.unlink()

@@ -19,6 +19,7 @@ from zoo.models.network import Network
 from zoo.models.space import Space, open_space
 
 CALIBRATION_NETWORKS = 12
+DEFAULT_SECONDS = 6.0
 
 
 def _calibration_networks(space: Space) -> list[Architecture]:
@@ -41,7 +42,13 @@ def _layer_step(layer: Layer, setup: Setup) -> tuple[str, Step]:
 
 
 def profile(
-    space: Any, image_size: int, in_chans: int, num_classes: int, setup: Setup | None = None, *, seconds: float = 6.0
+    space: Any,
+    image_size: int,
+    in_chans: int,
+    num_classes: int,
+    setup: Setup | None = None,
+    *,
+    seconds: float = DEFAULT_SECONDS,
 ) -> Table:
     """Times every layer of the space for at least `seconds` in all, and calibrates their sum.
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from zoo.errors import InputError
+from zoo.latency.exporting import import_extra
 from zoo.models.checks import show, whole
 
 RUNTIMES = ("torch", "onnxruntime")
@@ -72,13 +73,7 @@ def hardware(setup: Setup) -> dict[str, str]:
     """Nothing that names the machine or its user: tables travel inside shared models."""
     device = usable_device(setup)
     found = {"cpu": _processor(), "system": f"{platform.system()} {platform.machine()}"}
-    found[setup.runtime] = str(torch.__version__) if setup.runtime == "torch" else _onnxruntime_version()
+    found[setup.runtime] = str((torch if setup.runtime == "torch" else import_extra(setup.runtime)).__version__)
     if device.type in ("cuda", "xpu"):
         found["gpu"] = torch.get_device_module(device).get_device_name(device)
     return found
-
-
-def _onnxruntime_version() -> str:
-    from zoo.deploy import import_extra
-
-    return str(import_extra("onnxruntime").__version__)

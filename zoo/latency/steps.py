@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from zoo.latency.exporting import onnx_bytes, open_session
 from zoo.latency.setups import Setup, usable_device
 from zoo.latency.timing import Step
 
@@ -44,8 +45,6 @@ def inputs_for(args: Sequence[Any], setup: Setup) -> list[Any]:
 def step_for(module: nn.Module, args: Sequence[Any], setup: Setup, chained: bool = False) -> Step:
     """Takes the module over. A `chained` step takes and gives one tensor; any other takes `inputs_for(args)`."""
     if setup.runtime == "onnxruntime":
-        from zoo.deploy import onnx_bytes, open_session
-
         # With an arena of its own, each layer would write to memory that is in no cache.
         session = open_session(onnx_bytes(module, args), setup.threads, arena=not chained)
         names = [given.name for given in session.get_inputs()]
