@@ -47,9 +47,13 @@ def _is_rand_augment(config: object) -> bool:
     return bool(enough_ops and transform.ops[0].prob <= 1)
 
 
+def centre_share(size: int) -> float:
+    return 1.0 if size <= SMALL else _CENTRE
+
+
 def centre_crop(image: Image.Image, size: int) -> Image.Image:
     width, height = image.size
-    side = min(width, height) * (1 if size <= SMALL else _CENTRE)
+    side = min(width, height) * centre_share(size)
     left, top = (width - side) / 2, (height - side) / 2
     return image.resize((size, size), _RESAMPLE, box=(left, top, left + side, top + side))
 

@@ -137,7 +137,7 @@ def _from_mapping(given: Mapping[Any, Any]) -> Space:
 
 
 def open_space(source: "Space | Mapping[str, Any] | str | os.PathLike[str]") -> Space:
-    """A space by name, from a YAML or JSON file, or from a mapping with such a file's keys."""
+    """A space by name, from a YAML or JSON file, or from such a file's keys as a mapping or as text in braces."""
     if isinstance(source, Space):
         return source
     if isinstance(source, Mapping):
@@ -146,6 +146,8 @@ def open_space(source: "Space | Mapping[str, Any] | str | os.PathLike[str]") -> 
         raise InputError(f"space must be a name, a file or a mapping, not {show(source)}")
     if (name := os.fspath(source)) in SPACES:
         return SPACES[name]
+    if name.startswith("{"):
+        return _from_mapping(parse_yaml(name))
     if not os.path.exists(os.path.expanduser(name)):
         raise InputError(f"space {show(name)} is neither a file nor one of {', '.join(SPACES)}{suggest(name, SPACES)}")
     try:

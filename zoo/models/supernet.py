@@ -31,11 +31,11 @@ class Supernet(MBConvNetwork, Searchable):
 
     def price(self, latency_table: Any) -> None:
         """Gives every layer its cost from a table or, with None, in millions of MACs."""
-        table = None
-        if latency_table is not None:
-            from zoo.latency import open_table
+        from zoo.latency import open_table  # Its downloads import the registry, which imports this module.
 
-            table = open_table(latency_table)
+        table = None if latency_table is None else open_table(latency_table)
+        if table is not None:
+            table.check(self.space, self.image_size, self.in_chans, self.num_classes)
 
         def cost(layer: Layer | None) -> float:
             return 0.0 if layer is None else layer.macs / 1e6 if table is None else table.price(layer)

@@ -1,0 +1,1 @@
+"""The trainer: one loop for fixed, stochastic-depth and searched models."""

@@ -1,0 +1,79 @@
+"""What every part of a run shares: its settings, ranks and data, and the ways to read that data."""
+
+import hashlib
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.data import Augment, Batch, Data, Split, eval_batches, steps_per_epoch, to_device, train_batches
+from zoo.training.settings import Settings
+from zoo.training.world import World
+
+
+@dataclass
+class Context:
+    settings: Settings
+    world: World
+    data: Data
+    corrupt: set[str] = field(default_factory=set)  # The files that this rank has skipped.
+    own_model: bool = False  # Whether the model is made of the user's own classes.
+
+    @property
+    def per_epoch(self) -> int:
+        return steps_per_epoch(self.data.train, self.settings.batch_size)
+
+    @property
+    def amp_dtype(self) -> torch.dtype | None:
+        if self.settings.amp == "auto" and self.world.device.type == "cuda":
+            return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.settings.amp)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = self.amp_dtype
+        return torch.autocast(self.world.device.type, dtype, enabled=dtype is not None)
+
+    def seed_for(self, *purpose: object) -> int:
+        text = " ".join(map(str, (self.settings.seed, *purpose)))
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
+
+    def reseed(self, *purpose: object, same_on_all_ranks: bool = False) -> None:
+        """Dropout and mixup then depend on the step and the rank alone, so a checkpoint need not hold generators."""
+        seed = self.seed_for(*purpose, 0 if same_on_all_ranks else self.world.rank)
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(seed % 2**32)
+        if self.world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _loading(self, whole: bool) -> dict[str, Any]:
+        share = {} if whole else {"rank": self.world.rank, "world_size": self.world.size}
+        return share | {"workers": self.settings.workers, "pin_memory": self.world.device.type == "cuda"}
+
+    def training(
+        self, split: Split, purpose: str, start: int = 0, plain: bool = False, whole: bool = False
+    ) -> Generator[Batch, None, None]:
+        """This rank's share of each global batch, or the `whole` of it. `plain` leaves RandAugment out."""
+        settings = self.settings
+        augment = Augment(settings.crop, settings.flip, None if plain else settings.rand_augment)
+        order = {"batch_size": settings.batch_size, "seed": self.seed_for(purpose), "start": start}
+        return train_batches(self.data, split, augment=augment, **order, **self._loading(whole))
+
+    def scoring(self, split: Split, whole: bool = False) -> Iterator[Batch]:
+        """Each image once. A batch is at most a training micro-batch, which is known to fit."""
+        size = max(1, self.settings.batch_size // self.settings.accumulate // (self.world.size if whole else 1))
+        with closing(eval_batches(self.data, split, batch_size=size, **self._loading(whole))) as batches:
+            yield from batches
+
+    def tensors(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        self.corrupt.update(batch.skipped)
+        return to_device(batch, self.data, self.world.device)
+
+    def micro_batches(self, images: Tensor, targets: Tensor) -> list[tuple[Tensor, Tensor, float]]:
+        """Each with the weight that makes the ranks' mean of summed losses the global batch's mean loss."""
+        parts, scale = self.settings.accumulate, self.world.size / self.settings.batch_size
+        pairs = zip(images.tensor_split(parts), targets.tensor_split(parts), strict=True)
+        return [(part, labels, len(part) * scale) for part, labels in pairs]

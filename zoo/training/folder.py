@@ -1,0 +1,110 @@
+"""A run's folder: finding it, keeping other runs out of it, and writing its files whole."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from zoo.errors import InputError
+
+RUNS = Path("runs")
+_ENTRIES = (
+    "config.yaml",
+    "summary.json",
+    "metrics.jsonl",
+    "latency.json",
+    "report.html",
+    "model",
+    "supernet",
+    "checkpoints",
+)
+_LOCK_WAIT = 3  # Seconds for the processes of a run that was just killed to go.
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    """Wherever this is cut off, `path` is the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            path.parent.mkdir(exist_ok=True)
+            with partial.open("wb") as file:
+                write(file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    with suppress(OSError):  # Not every system can sync a folder.
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_whole(path, lambda file: file.write(text.encode()))
+
+
+def _default_path(model: str, resume: bool) -> Path:
+    """A new folder under runs/ or, to resume, this model's newest."""
+    name = re.sub(r"[^\w.]+", "_", model).strip("_.")[-60:] or "run"
+    pattern = re.compile(re.escape(name) + r"-\d{8}-\d{6}(-\d+)?")
+    if resume and (earlier := [path for path in RUNS.glob("*") if pattern.fullmatch(path.name)]):
+        return max(earlier, key=lambda path: (path.name[: len(name) + 16], len(path.name), path.name))
+    stem, number = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}", 1
+    while True:
+        path = RUNS / (stem if number == 1 else f"{stem}-{number}")
+        with writing(path):
+            RUNS.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                path.mkdir()
+                return path
+        number += 1
+
+
+@contextmanager
+def claim(output: str | None, model: str, resume: bool) -> Iterator[Path]:
+    """The folder, locked against other runs. One made here goes again if nothing was written to it."""
+    path = _default_path(model, resume) if output is None else Path(output).expanduser()
+    if path.exists() and not path.is_dir():
+        raise InputError(f"--output {path} is a file, not a folder")
+    made, had_lock = output is None or not path.exists(), (path / ".lock").exists()
+    lock = FileLock(path / ".lock")
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=_LOCK_WAIT)
+        except Timeout:
+            raise InputError(f"{path} is in use by a run that is still going. Give another --output folder.") from None
+    held = [name for name in _ENTRIES if (path / name).exists()]
+    try:
+        if held and not resume:
+            raise InputError(
+                f"{path} holds another run ({held[0]}). Give --resume to continue it, or another --output."
+            )
+        if resume and not any((path / "checkpoints").glob("step-*")):
+            for name in {"summary.json", "model", "supernet"}.intersection(held):
+                raise InputError(f"{path} holds a result ({name}) but no checkpoint to resume. Give another --output.")
+        held = []
+        yield path
+    finally:
+        lock.release()
+        with suppress(OSError):
+            if not had_lock and (held or not any((path / name).exists() for name in _ENTRIES)):
+                (path / ".lock").unlink(missing_ok=True)
+            if made:
+                path.rmdir()

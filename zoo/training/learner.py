@@ -1,0 +1,96 @@
+"""One phase's training step: the weights, then the architecture if its turn has come."""
+
+from collections import deque
+from collections.abc import Generator
+from typing import Any
+
+import torch
+from timm.data import Mixup
+from timm.utils import ModelEmaV3
+from torch import Tensor, nn
+
+from zoo.data import Batch
+from zoo.models.searchable import Output
+from zoo.nas.architect import Architect
+from zoo.training.context import Context
+from zoo.training.optimizing import Statistics, Stepper, make_optimizer, make_schedule
+from zoo.training.plan import Phase
+from zoo.training.wrapped import Wrapped
+
+
+class Learner:
+    def __init__(self, context: Context, model: Any, phase: Phase, start: int, saved: dict[str, Any] | None) -> None:
+        """Collective. `start` is the first step to take, and `saved` the `state_dict` of a resumed phase."""
+        settings, data = context.settings, context.data
+        self._context, self._phase, self.model = context, phase, model
+        self._wrapped = Wrapped(context, model)
+        optimizer = make_optimizer(model, settings, phase.lr)
+        self._set_rate = make_schedule(optimizer, settings, phase, context.per_epoch)
+        self._weights = Stepper(optimizer, context.world.device, context.amp_dtype == torch.float16, settings.clip_grad)
+        self._architect = Architect(context, model, self._wrapped, phase) if phase.name == "search" else None
+        self._ema = None
+        if settings.ema_decay and phase.is_last:
+            self._ema = ModelEmaV3(model, settings.ema_decay, use_warmup=True)
+        self._mixup = None
+        if settings.mixup or settings.cutmix:  # The loss does the smoothing.
+            self._mixup = Mixup(settings.mixup, settings.cutmix, label_smoothing=0, num_classes=len(data.classes))
+        if saved:
+            for name, part in self._parts().items():
+                part.load_state_dict(saved[name])
+        self._statistics = Statistics(model)
+        self._batches: list[Generator[Batch, None, None]] = [context.training(data.train, phase.name, start)]
+        if self._architect and data.arch:
+            self._batches.append(context.training(data.arch, "architecture", start // settings.arch_every, plain=True))
+        self._fetched: deque[Batch] = deque()
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {"weights": self._weights, "architect": self._architect, "ema": self._ema}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def contenders(self) -> dict[str, nn.Module]:
+        """The models to validate, by the prefix of their metrics."""
+        return {"val": self.model} | ({"ema": self._ema.module} if self._ema else {})
+
+    def _is_architects_turn(self, step: int) -> bool:
+        return self._architect is not None and (step + 1) % self._context.settings.arch_every == 0
+
+    def fetch(self, step: int) -> None:
+        """Reads a step's images ahead of it, so that all ranks hear of an unreadable one before any needs it."""
+        self._fetched += [next(batches) for batches in self._batches[: 1 + self._is_architects_turn(step)]]
+
+    def step(self, step: int) -> dict[str, Any]:
+        """Returns its metrics as tensors: nothing here waits for the device."""
+        context = self._context
+        context.reseed(self._phase.name, step)
+        self._set_rate(step)
+        images, targets = self._mix(*context.tensors(self._fetched.popleft()))
+        row = self._wrapped.accumulate(images, targets, self._loss, self._weights)
+        active = self._statistics.active()
+        row["skipped"] = self._weights.step()
+        self._statistics.keep_unless(row["skipped"], active)
+        if self._ema:
+            self._ema.update(self.model, step + 1)
+        if self._architect and self._is_architects_turn(step):
+            row |= self._architect.step(step, *context.tensors(self._fetched.popleft()))
+            self._statistics.restore()  # Held-out images leave no trace in the weights.
+        return {"epoch": (step + 1) / context.per_epoch, "lr": self._weights.optimizer.param_groups[0]["lr"]} | row
+
+    def _mix(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        if self._mixup is None:
+            return images, labels
+        count = len(labels)
+        if count % 2:  # timm takes only even batches.
+            images, labels = torch.cat([images, images[:1]]), torch.cat([labels, labels[:1]])
+        images, targets = self._mixup(images, labels)
+        return images[:count], targets[:count]
+
+    def _loss(self, output: Any, targets: Tensor) -> Tensor:
+        logits = output.logits if isinstance(output, Output) else output
+        return nn.functional.cross_entropy(logits, targets, label_smoothing=self._context.settings.label_smoothing)
+
+    def close(self) -> None:
+        for batches in self._batches:
+            batches.close()

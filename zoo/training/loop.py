@@ -1,0 +1,202 @@
+"""The training loop, with its logs, validation, checkpoints and stops. Every method is a collective."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import router
+from zoo.errors import InputError
+from zoo.training import checkpoints, signals
+from zoo.training.console import Console
+from zoo.training.context import Context
+from zoo.training.metrics import Metrics, Row
+from zoo.training.plan import Phase
+from zoo.training.scoring import Score, score
+from zoo.training.world import Stopped
+
+MAX_SKIPS = 10  # In a row.
+MAX_FP16_SKIPS = 30  # Its scale starts high, and halves with each.
+_SKIPS = ("skipped", "arch_skipped")
+
+
+@dataclass
+class Progress:
+    """Where a run stands. It is the same on every rank, and is stored in each checkpoint."""
+
+    step: int = 0
+    phase: str = ""
+    phase_step: int = 0
+    validated: int = -1  # The phase step of the last validation.
+    stale: int = 0  # Validations since the best.
+    best: dict[str, Any] | None = None
+    streaks: dict[str, int] = field(default_factory=dict)
+    skipped_steps: int = 0
+    seconds: float = 0.0
+    found: dict[str, Any] = field(default_factory=dict)  # What a search has found, for the summary.
+
+
+class Loop:
+    def __init__(
+        self, context: Context, console: Console, folder: Path, constants: dict[str, Any], saved: dict[str, Any] | None
+    ) -> None:
+        """`constants` go into every checkpoint. `saved` is the one to continue from."""
+        self._context, self._world, self._console, self._folder = context, context.world, console, folder
+        self._constants = constants
+        self.progress = Progress(**saved["progress"]) if saved else Progress()
+        self._began = time.monotonic() - self.progress.seconds
+        self._saved_at: tuple[int, int] | None = self._position() if saved else None
+        self._rows: list[Row] = []
+        self._metrics: Any = None
+        with self._world.together():
+            if self._world.rank == 0:
+                self._metrics = Metrics(folder, saved and saved["metrics"], context.settings.tensorboard)
+
+    def _position(self) -> tuple[int, int]:
+        return self.progress.step, self.progress.validated
+
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def run(self, phase: Phase, learner: Any) -> None:
+        """Takes `learner`, a `Learner` or an `Evolution`, from where the run stands to the end of the phase."""
+        settings, progress = self._context.settings, self.progress
+        verdict = None
+        self.save(learner)  # Only a new run has something to save here: its settings, its table and its weights.
+        while True:
+            at, over = progress.phase_step, progress.phase_step >= phase.steps
+            with self._saving_first(learner):
+                if not over:
+                    (verdict or self._look_ahead(learner, at))()
+                if phase.is_last and at > progress.validated and (over or at % self._context.per_epoch == 0):
+                    self._validate(learner)
+            if over:
+                break
+            if phase.is_last and settings.patience and progress.stale >= settings.patience:
+                self._console.say(f"Stopping early: no better validation in {progress.stale} epochs.")
+                break
+            # The answer is read after this step, so that no rank waits for it.
+            verdict = self._look_ahead(learner, at + 1) if at + 1 < phase.steps else None
+            with self._saving_first(learner):
+                row = learner.step(at)
+            progress.step, progress.phase_step = progress.step + 1, at + 1
+            self._rows.append({"step": progress.step, "phase": phase.name} | row)
+            if progress.step % settings.log_every == 0 or phase.name == "evolve":
+                self._log()
+            if progress.step % settings.save_every == 0:
+                self.save(learner)
+        self.save(learner)
+
+    def _look_ahead(self, learner: Any, step: int) -> Any:
+        problem: Exception | None = signals.requested()
+        try:
+            learner.fetch(step)
+        except InputError as error:
+            problem = error
+        return self._world.vote(problem)
+
+    @contextmanager
+    def _saving_first(self, learner: Any) -> Iterator[None]:
+        """Around code that raises on all ranks, between two steps."""
+        try:
+            yield
+        except (Stopped, InputError) as error:
+            if not isinstance(error, _CannotSave):
+                self.save(learner)
+                self._console.stop()
+                self._console.say(f"Saved step {self.progress.step}. Continue with: --resume --output {self._folder}")
+            raise
+
+    def _validate(self, learner: Any) -> None:
+        progress, values = self.progress, {}
+        self._log()
+        scores = {
+            name: score(self._context, model, self._context.data.val) for name, model in learner.contenders().items()
+        }
+        progress.validated, progress.stale = progress.phase_step, progress.stale + 1
+        for name, result in scores.items():
+            values |= {f"{name}_accuracy": result.accuracy, f"{name}_loss": result.loss}
+            if progress.best is None or result.beats(Score(*progress.best["score"])):
+                state = learner.contenders()[name].state_dict()
+                weights = {key: value.to("cpu", copy=True) for key, value in state.items()}
+                progress.best = {"score": list(result), "step": progress.step, "ema": name == "ema", "weights": weights}
+                progress.stale = 0
+        if progress.found and not progress.phase_step:
+            progress.found["inherited_accuracy"] = scores["val"].accuracy
+        self._write(lambda: self._metrics.amend(values))
+        told = ", ".join(f"{name} accuracy {result.accuracy:.2%}" for name, result in scores.items())
+        self._console.say(f"{progress.phase} epoch {progress.phase_step / self._context.per_epoch:.4g}: {told}")
+
+    def _log(self) -> None:
+        """The one place where the host waits for the device."""
+        rows, self._rows = self._rows, []
+        if not rows:
+            return
+        _read_tensors(rows, self._context)
+        progress, limit = self.progress, MAX_FP16_SKIPS if self._context.amp_dtype == torch.float16 else MAX_SKIPS
+        worst = 0
+        for row in rows:
+            for key in _SKIPS:
+                if key in row:
+                    progress.streaks[key] = progress.streaks.get(key, 0) + 1 if row[key] else 0
+                    worst = max(worst, progress.streaks[key])
+                    if row.pop(key):
+                        row[key], progress.skipped_steps = True, progress.skipped_steps + 1
+        self._write(lambda: self._metrics.add(rows))
+        figures = f"loss {sum(row['loss'] for row in rows) / len(rows):.3f}"
+        if "expected_cost" in rows[-1]:
+            figures += f", expected {rows[-1]['expected_cost']:.4g} {self._constants['cost_unit']}"
+        self._console.progress(progress.phase, progress.step, figures)
+        if worst >= limit:
+            raise _CannotSave(
+                f"the loss or its gradient was not finite in {worst} steps in a row, up to step {progress.step}. "
+                "Those steps were skipped. Lower --lr or set --clip-grad; --resume goes on from the last checkpoint."
+            )
+
+    def _write(self, function: Any) -> None:
+        try:
+            self._world.on_first(function)
+        except InputError as error:
+            raise _CannotSave(
+                f"{error}. The last checkpoint is intact: make room, then continue with --resume."
+            ) from None
+
+    def save(self, learner: Any) -> None:
+        if self._saved_at == self._position():
+            return
+        self._log()
+        router.verify(learner.model, self._world.group)
+        corrupt = sorted(set().union(*self._world.gather(self._context.corrupt)))
+        self.progress.seconds = self.seconds()
+
+        def write() -> None:
+            state = {"model": learner.model.state_dict(), "learner": learner.state_dict(), "corrupt": corrupt}
+            state |= {"progress": vars(self.progress), "metrics": self._metrics.state()}
+            checkpoints.save(self._folder, self.progress.step, self._constants | state)
+
+        self._write(write)
+        self._saved_at = self._position()
+
+    def close(self) -> None:
+        self._console.stop()
+        if self._metrics is not None:
+            self._metrics.close()
+
+
+class _CannotSave(InputError):
+    """Ends the run with no further checkpoint."""
+
+
+def _read_tensors(rows: list[Row], context: Context) -> None:
+    """Replaces each tensor by its mean over the ranks, with one collective and one copy to the host."""
+    places = [(row, key) for row in rows for key, value in row.items() if isinstance(value, Tensor)]
+    if places:
+        flat = torch.cat([row[key].reshape(-1).float() for row, key in places])
+        values = iter((context.world.sum(flat) / context.world.size).tolist())
+        for row, key in places:
+            row[key] = [next(values) for _ in range(row[key].numel())] if row[key].ndim else next(values)

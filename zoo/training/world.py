@@ -1,0 +1,124 @@
+"""The ranks of a job, and how they fail and stop together."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zoo.errors import InputError
+
+T = TypeVar("T")
+_SETUP = timedelta(hours=3)  # A rank may have a data set to download or to list.
+
+
+class Stopped(Exception):
+    """A signal has asked the job to stop."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def gpus_for(device: str) -> int:
+    """How many GPUs the job may use. Counting them does not start CUDA."""
+    count = 0 if device == "cpu" else torch.cuda.device_count()
+    if device == "cuda" and not count:
+        raise InputError("--device cuda, but PyTorch finds no GPU")
+    return count
+
+
+class World:
+    """Hosts talk over gloo, so that no device waits for them. Gradients have a `group` of their own."""
+
+    def __init__(self) -> None:
+        self._owns_group = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
+        if self._owns_group:
+            dist.init_process_group("gloo", timeout=_SETUP)
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        self.device = torch.device("cpu")
+        self.group: Any = None
+        self._host: Any = None if self._owns_group or self.size == 1 else dist.new_group(None, _SETUP, "gloo")
+
+    def use(self, device: str) -> None:
+        with self.together():
+            if 0 < (gpus := gpus_for(device)) <= self.local_rank:
+                raise InputError(f"{self.local_size} ranks on one machine need as many GPUs, and it has {gpus}")
+        if len(set(self.gather(gpus > 0))) > 1:
+            raise InputError("some of the job's machines have no GPU. Give --device cpu, or leave them out.")
+        if gpus:
+            self.device = torch.device("cuda", self.local_rank)
+            torch.cuda.set_device(self.device)
+            torch.backends.cudnn.benchmark = True
+
+    def connect(self, timeout: float) -> None:
+        """After the set-up: from here on, no rank waits longer than `timeout` seconds."""
+        if self.size > 1:
+            limit = timedelta(seconds=timeout)
+            self.group = dist.new_group(None, limit, "nccl" if self.device.type == "cuda" else "gloo")
+            self._host = dist.new_group(None, limit, "gloo")
+
+    def close(self) -> None:
+        if self._owns_group:
+            dist.destroy_process_group()
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._host)
+        return values
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def vote(self, problem: Exception | None) -> Callable[[], None]:
+        """Starts asking if any rank has a problem. The function returned raises the first on every rank."""
+        anyone = torch.tensor([problem is not None], dtype=torch.uint8)
+        work = dist.all_reduce(anyone, dist.ReduceOp.MAX, self._host, async_op=True) if self.size > 1 else None
+
+        def result() -> None:
+            if work is not None:
+                work.wait()
+            if anyone.numpy()[0]:
+                # As plain errors: a subclass's own arguments may not survive pickling.
+                mine = InputError(str(problem)) if isinstance(problem, InputError) else problem
+                problems = [each for each in self.gather(mine) if each is not None]
+                raise next((each for each in problems if isinstance(each, InputError)), problems[0])
+
+        return result
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Bad input or a stop in this block, on any rank, is raised on all. It must hold no collective."""
+        problem = None
+        try:
+            yield
+        except (InputError, Stopped) as error:
+            problem = error
+        self.vote(problem)()
+
+    def on_first(self, function: Callable[[], object]) -> None:
+        with self.together():
+            if self.rank == 0:
+                function()
+
+    def from_first(self, function: Callable[[], T]) -> T:
+        """Runs on rank 0 while the others wait, and returns its result on all."""
+        box: list[Any] = [None]
+        self.on_first(lambda: box.__setitem__(0, function()))
+        if self.size > 1:
+            dist.broadcast_object_list(box, 0, self._host)
+        return box[0]
