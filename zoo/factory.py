@@ -1,6 +1,8 @@
 """`create_model`."""
 
 import os
+import warnings
+from pathlib import Path
 from typing import Any
 
 from zoo.errors import InputError
@@ -92,7 +94,15 @@ def _choose_weights(source: Source, pretrained: bool, weights: PathLike | None, 
         return locate_weights(weights)
     if pretrained and source.weights is None and (source.config or not source.is_timm):
         raise InputError(f"{source.label} has no pretrained weights; give a file as weights, or train from scratch")
-    return source.weights if pretrained or (source.config and not scratch) else None
+    if source.config is None or scratch:
+        return source.weights if pretrained else None
+    if isinstance(source.weights, Path) and not source.weights.exists():
+        raise InputError(f"{source.weights} is missing; scratch=True builds the model without its weights")
+    if source.weights is None and source.config.weights_hash:
+        warnings.warn(
+            f"{source.label} has no {source.config.weights} beside it, so the weights are fresh", stacklevel=3
+        )
+    return source.weights
 
 
 def _build(
@@ -127,8 +137,8 @@ def _load(
     made_for = (config.num_classes, config.in_chans) if config and not foreign else source_shape(model, state)
     classes = model.num_classes if given[0] is None else made_for[0]
     chans = model.in_chans if given[1] is None else made_for[1]
-    resized = config and model.pretrained_cfg["input_size"][1:] != config.pretrained_cfg["input_size"][1:]
-    if resized and "img_size" in model.zoo_recipe.options:
+    sized = "img_size" in model.zoo_recipe.options
+    if config and sized and model.pretrained_cfg["input_size"][1:] != config.pretrained_cfg["input_size"][1:]:
         state = from_timm.resize_weights(model, state)
     load_weights(model, state, location, (classes, chans))
 

@@ -42,12 +42,30 @@ def _has(name: str) -> Callable[[nn.Module], bool]:
     return lambda block: getattr(block, name) is not None
 
 
+def _scaled_after(name: str) -> Callable[..., Tensor]:
+    """For a branch that ends in the layer `name`, and passes through no drop path."""
+
+    def kept(block: nn.Module, x: Tensor, scale: float) -> Tensor:
+        with block.get_submodule(name).register_forward_hook(lambda _layer, _inputs, y: y * scale):
+            return type(block).forward(block, x)
+
+    return kept
+
+
 def _timm_resnets() -> None:
     _add("resnet.BasicBlock", drop_paths=_ONE, **_post_activation("downsample", "act2"))
     _add("resnet.Bottleneck resnetv2.Bottleneck", drop_paths=_ONE, **_post_activation("downsample", "act3"))
     _add("res2net.Bottle2neck", drop_paths=_ONE, **_post_activation("downsample", "relu"))
     _add(
-        "sknet.SelectiveKernelBasic sknet.SelectiveKernelBottleneck",
+        "senet.Bottleneck senet.SEResNetBlock",
+        kept=_scaled_after("se_module"),
+        **_post_activation("downsample", "relu"),
+    )
+    # ResNeSt's own drop path is on the shortcut's side, so it is only taken out.
+    rule = _post_activation("downsample", "act3")
+    _add("resnest.ResNestBottleneck", drop_paths=_ONE, kept=_scaled_after("bn3"), **rule)
+    _add(
+        "sknet.SelectiveKernelBasic sknet.SelectiveKernelBottleneck tresnet.BasicBlock tresnet.Bottleneck",
         drop_paths=_ONE,
         **_post_activation("downsample", "act"),
     )

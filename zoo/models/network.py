@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from zoo.errors import InputError
 from zoo.models.architecture import Architecture
 from zoo.models.base import BlockNetwork
 from zoo.models.checks import channel_count, number
@@ -52,7 +53,10 @@ class Network(MBConvNetwork):
         bn_momentum: float = BN_MOMENTUM,
     ) -> None:
         if not isinstance(architecture, Architecture):
-            architecture = Architecture.parse(architecture)
+            try:
+                architecture = Architecture.parse(architecture)
+            except InputError as error:
+                raise InputError(f"architecture: {error}") from None
         bn_eps, bn_momentum = number("bn_eps", bn_eps, 1e-12, 1), number("bn_momentum", bn_momentum, 0, 1)
         blocks = [MBConv(in_width, block) for in_width, block in architecture.with_inputs()]
         super().__init__(architecture, blocks, num_classes, in_chans, dropout)

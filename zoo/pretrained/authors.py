@@ -30,6 +30,8 @@ _PARTS = {"expand": "inverted_bottleneck", "depthwise": "depth_conv", "project":
 
 
 def is_authors_config(values: dict[str, Any]) -> bool:
+    if values.get("name") == "ProxylessNASNets":
+        return True
     return "architecture" not in values and ("first_conv" in values or "blocks" in values)
 
 

@@ -1,0 +1,136 @@
+"""timm's interface, torch.hub, the import itself, and the `list` and `download` commands."""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from timm.data import resolve_data_config
+
+import zoo
+from tests.models.helpers import logits, same_weights, stir, tiny
+from zoo.cli import download, listing
+
+ROOT = Path(__file__).parents[2]
+KINDS = {"sd_resnet20": {}, "sd_resnet18": {}, "proxyless": {"space": "small"}, "proxyless_mobile": {}}
+
+
+def _run(command, *words):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    command.run(parser.parse_args(map(str, words)))
+
+
+def test_timm_lists_our_models_and_knows_which_have_weights():
+    assert set(zoo.list_models()) <= set(timm.list_models())
+    assert timm.list_models("sd_resnet*", pretrained=True) == [f"sd_resnet{n}" for n in (18, 34, 50, 101, 152)]
+
+
+@pytest.mark.parametrize(("name", "options"), KINDS.items())
+def test_timms_interface_works(name, options):
+    model, x = stir(timm.create_model(name, num_classes=3, **options)).eval(), torch.randn(2, 3, 32, 32)
+    pooled = model.forward_head(model.forward_features(x), pre_logits=True)
+    assert pooled.shape == (2, model.num_features) and torch.equal(model.get_classifier()(pooled), logits(model(x)))
+    model.reset_classifier(0)
+    assert torch.equal(logits(model(x)), pooled)
+    model.reset_classifier(6)
+    assert logits(model.train()(x)).shape == (2, 6)
+
+    backbone = timm.create_model(name, features_only=True, out_indices=(1, 2), **options)
+    info = backbone.feature_info
+    shapes = [(2, width, 32 // by, 32 // by) for width, by in zip(info.channels(), info.reduction(), strict=True)]
+    assert len(shapes) == 2 and [y.shape for y in backbone(x)] == shapes
+    assert hasattr(backbone, "router") == hasattr(model, "router")
+    assert resolve_data_config(model=backbone) == resolve_data_config(model=model)
+
+
+def test_timms_data_config_is_each_models_own():
+    cifar, mobile = (resolve_data_config(model=timm.create_model(n)) for n in ("sd_resnet20", "proxyless_mobile"))
+    assert (cifar["input_size"], cifar["mean"]) == ((3, 32, 32), (0.4914, 0.4822, 0.4465))
+    assert (mobile["input_size"], mobile["crop_pct"], mobile["interpolation"]) == ((3, 224, 224), 224 / 256, "bilinear")
+
+
+def test_through_timm_options_have_timms_meaning(tmp_path):
+    source = stir(zoo.create_model("sd_resnet20"))
+    overlay = {"file": str(zoo.save_model(source, tmp_path) / "model.safetensors"), "mean": (0.5, 0.5, 0.5)}
+    model = timm.create_model("sd_resnet20", True, pretrained_cfg_overlay=overlay, drop_rate=0.1, drop_path_rate=0.25)
+    assert (model.dropout.p, model.blocks[-1].skip.survival) == (0.1, 0.75)
+    assert same_weights(model, source) and model.pretrained_cfg["mean"] == (0.5, 0.5, 0.5)
+
+
+def test_torch_hub_loads_from_the_repository():
+    model = torch.hub.load(str(ROOT), "sd_resnet20", source="local", num_classes=4, drop_rate=0.2)
+    assert model(torch.randn(2, 3, 8, 8)).shape == (2, 4) and len(model.router.route) == 9
+    import hubconf
+
+    assert [name for name, value in vars(hubconf).items() if callable(value) and name[0] != "_"] == zoo.list_models()
+
+
+IMPORT = """
+import sys, threading
+import timm, torch, torchvision
+events, state = [], torch.get_rng_state()
+threads = threading.active_count()
+watched = ("socket.connect", "socket.getaddrinfo", "socket.bind", "subprocess.Popen", "os.fork", "os.posix_spawn")
+sys.addaudithook(lambda event, _: events.append(event) if event in watched else None)
+import zoo
+assert events == [] and threading.active_count() == threads, events
+assert not torch.distributed.is_initialized() and not torch.cuda.is_initialized()
+assert torch.equal(state, torch.get_rng_state())
+assert all(hasattr(zoo, name) for name in zoo.__all__) and timm.is_model("sd_resnet20")
+"""
+
+
+def test_importing_starts_nothing_and_downloads_nothing(tmp_path):
+    env = os.environ | {name: str(tmp_path / name) for name in ("TORCH_HOME", "HF_HOME", "ZOO_DATA")}
+    done = subprocess.run(
+        [sys.executable, "-c", IMPORT], cwd=ROOT, env=env, capture_output=True, text=True, timeout=200
+    )
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_list_prints_sizes_and_weights(capsys):
+    _run(listing, "proxyless")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert rows[1][:3] == ["proxyless", "3x224x224", "16.03M"]
+    assert rows[2][:7] == ["proxyless_mobile", "3x224x224", "4.08M", "320M", "74.6%", "none", "stated"]
+    with pytest.raises(zoo.InputError, match="did you mean sd_resnet20"):
+        _run(listing, "sdresnet20")
+
+
+def test_download_fills_the_cache_for_offline_use_and_force_refreshes_it(server, saved, monkeypatch, capsys):
+    url = server.publish("/net", saved[1])
+    _run(download, url)
+    assert Path(capsys.readouterr().out.strip().rpartition(": ")[2]).is_file()
+    newer = tiny()
+    server.publish("/net", zoo.save_model(newer, saved[1]))
+    assert same_weights(zoo.create_model(url), saved[0])
+    _run(download, url, "--force")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert same_weights(zoo.create_model(url), newer)
+
+
+def test_download_writes_a_folder_to_carry(real_hub, tmp_path):
+    _run(download, "sd_resnet18", "--output", tmp_path)
+    model = zoo.create_model(tmp_path)
+    assert same_weights(model, timm.create_model("resnet18.a1_in1k", pretrained=True))
+    assert "71.49%" in model.pretrained_cfg["description"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["sd_resnet20"], "no pretrained weights"),
+        (["proxyles_gpu"], "did you mean proxyless_gpu"),
+        (["sd_resnet18", "sd_resnet50", "--output", "x"], "one NAME"),
+        ([ROOT / "tests/models/saved_v1"], "on this machine already"),
+    ],
+)
+def test_download_refuses_what_it_cannot_fetch(words, message):
+    with pytest.raises(zoo.InputError, match=message):
+        _run(download, *words)
