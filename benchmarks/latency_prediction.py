@@ -2,7 +2,9 @@
 
     python benchmarks/latency_prediction.py --space small --image-size 28 --in-chans 1 --num-classes 10
 
-The table is finished before the networks are drawn, and nothing is refitted to them. Exits with 1 if a target is missed.
+The table is finished before the networks are drawn, and nothing is refitted to them. A few of the calibration's
+networks are timed again among them, to show how far the machine's own speed has moved since; the targets make no
+allowance for that. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import numpy as np
 import torch
 
 from zoo.latency import Setup, measure_modules, profile
+from zoo.latency.profiling import calibration_networks
 from zoo.models.layers import layers_of
 from zoo.models.network import Network
 from zoo.models.space import open_space
@@ -55,18 +58,23 @@ def main(argv: list[str] | None = None) -> int:
 
     draws = random.Random(args.seed)
     paths = [[draws.randrange(len(slot.candidates)) for slot in space.slots] for _ in range(args.networks)]
-    architectures = [space.architecture(path) for path in paths]
+    architectures = [space.architecture(path) for path in paths] + calibration_networks(space)[::3]
     layers = [layers_of(architecture, size, channels, classes) for architecture in architectures]
     predicted = np.array([table.predict(network) for network in layers])
-    macs = np.array([sum(layer.macs for layer in network) for network in layers])
+    macs = np.array([sum(layer.macs for layer in network) for network in layers[: args.networks]])
     batch = torch.randn(setup.batch_size, channels, size, size)
     networks = [(Network(architecture, classes, channels), batch) for architecture in architectures]
     measured = np.array(measure_modules(networks, setup, seconds=args.seconds))
+    drift = np.median((measured / predicted)[args.networks :])
+    predicted, measured = predicted[: args.networks], measured[: args.networks]
 
     errors, correlation = predicted / measured - 1, rank_correlation(predicted, measured)
     print(f"{len(measured)} networks, measured at {measured.min():.4g} to {measured.max():.4g} ms")
     print(f"mean error {abs(errors).mean():.2%} (target: at most {MAX_MEAN_ERROR:.0%})")
     print(f"worst error {abs(errors).max():.2%}; bias {errors.mean():+.2%}")
+    print(
+        f"the machine drifted by {drift - 1:+.2%}; mean error without that {abs(drift * (errors + 1) - 1).mean():.2%}"
+    )
     print(f"rank correlation {correlation:.3f} (target: at least {MIN_RANK_CORRELATION})")
     print(f"rank correlation of MACs, for comparison: {rank_correlation(macs, measured):.3f}")
     return int(not (abs(errors).mean() <= MAX_MEAN_ERROR and correlation >= MIN_RANK_CORRELATION))

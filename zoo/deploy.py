@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import InputError
-from zoo.latency.exporting import exporting, free_batch, import_extra, open_session, own_onnx, traced_onnx
+from zoo.latency.exporting import exporting, free_batch, import_extra, open_session, own_onnx, traceable, traced_onnx
 from zoo.latency.files import write_whole
 from zoo.latency.measuring import random_batch
 from zoo.latency.steps import private_randomness
@@ -83,7 +83,7 @@ def write_exported(network: nn.Module, input_shape: Sequence[int], path: str | o
     with private_randomness(), torch.autocast("cpu", enabled=False), exporting(network, "an exported program"):
         network, cases = _prepare(network, input_shape)
         example = random_batch(_TRACED_BATCH, input_shape)
-        program = torch.export.export(network, (example,), dynamic_shapes=free_batch())
+        program = torch.export.export(traceable(network, [example]), (example,), dynamic_shapes=free_batch())
         for node in program.graph.nodes:  # They hold this machine's paths.
             node.meta.pop("stack_trace", None)
         torch.export.save(program, saved)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import router
 from zoo.errors import InputError
 from zoo.models.checks import one_line
 
@@ -47,6 +48,16 @@ def exporting(module: nn.Module, form: str) -> Iterator[None]:
             logger.setLevel(level)
 
 
+def traceable(module: nn.Module, args: Sequence[Any]) -> nn.Module:
+    """torch.export refuses the gates' code, which is hidden from the compiler. So record the operations that it runs."""
+    if not any(isinstance(part, router.Skip | router.Gate | router.Choice) for part in module.modules()):
+        return module
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with torch.no_grad():
+        return make_fx(lambda *inputs: module(*inputs), pre_dispatch=True)(*args).eval()
+
+
 def free_batch() -> tuple[dict[int, Any]]:
     return ({0: torch.export.Dim("batch")},)
 
@@ -72,7 +83,9 @@ def traced_onnx(module: nn.Module, args: Sequence[Any], any_batch: bool = False)
     args = tuple(torch.zeros_like(arg, device="cpu") if isinstance(arg, Tensor) else arg for arg in args)
     options: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"], "dynamic_shapes": free_batch()}
     with exporting(module, "ONNX"):
-        program = torch.onnx.export(module.cpu().eval(), args, verbose=False, **(options if any_batch else {}))
+        program = torch.onnx.export(
+            traceable(module.cpu().eval(), args), args, verbose=False, **(options if any_batch else {})
+        )
         assert program is not None
         model = program.model_proto
     for node in model.graph.node:  # Stack traces, with this machine's paths.

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from zoo.errors import InputError
 from zoo.latency.setups import Setup, usable_device
+from zoo.latency.statistic import summarise
 from zoo.latency.steps import inputs_for, private_randomness, step_for
-from zoo.latency.timing import Chain, interleave, summarise
+from zoo.latency.timing import Chain, interleave
 from zoo.models.checks import number, show, whole
 
+_SECONDS = 3.0
 MAX_SECONDS = 86_400
 MAX_INPUT_VALUES = 1 << 31
 
@@ -27,7 +29,10 @@ def random_batch(batch_size: int, input_shape: Sequence[int]) -> Tensor:
 
 
 def measure_modules(
-    modules: Sequence[tuple[nn.Module, Tensor | Sequence[Any]]], setup: Setup | None = None, *, seconds: float = 2.0
+    modules: Sequence[tuple[nn.Module, Tensor | Sequence[Any]]],
+    setup: Setup | None = None,
+    *,
+    seconds: float = _SECONDS,
 ) -> list[float]:
     """The ms of a copy of each `(module, example_args)`, interleaved. The arguments set the batch size."""
     setup, seconds = setup or Setup(), number("seconds", seconds, 0, MAX_SECONDS)
@@ -38,12 +43,12 @@ def measure_modules(
                 raise InputError(f"item {index} must be a module and its example arguments, not {show(pair)}")
             args = (pair[1],) if isinstance(pair[1], Tensor) else tuple(pair[1])
             chains.append((inputs_for(args, setup), [(index, step_for(copy.deepcopy(pair[0]), args, setup))]))
-        times = interleave(lambda _: chains, setup, seconds)
-    return [summarise(times[index]).ms for index in range(len(chains))]
+        results = summarise(interleave(lambda _: chains, setup, seconds)) if chains else {}
+    return [results[index].ms for index in range(len(chains))]
 
 
 def measure(
-    network: nn.Module, input_shape: Sequence[int], setup: Setup | None = None, *, seconds: float = 2.0
+    network: nn.Module, input_shape: Sequence[int], setup: Setup | None = None, *, seconds: float = _SECONDS
 ) -> float:
     """The ms of a copy of the network, in float32, for one batch. `input_shape` is (channels, height, width)."""
     setup = setup or Setup()

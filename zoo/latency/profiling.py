@@ -9,24 +9,25 @@ from zoo.latency.calibration import calibrate
 from zoo.latency.keys import key_of, places
 from zoo.latency.measuring import MAX_SECONDS, random_batch
 from zoo.latency.setups import Setup, hardware
+from zoo.latency.statistic import summarise
 from zoo.latency.steps import inputs_for, keep_scale, private_randomness, step_for
 from zoo.latency.table import Table
-from zoo.latency.timing import Chain, Step, interleave, summarise
+from zoo.latency.timing import Chain, Step, interleave
 from zoo.models.architecture import Architecture
 from zoo.models.checks import MAX_IMAGE_SIZE, channel_count, class_count, number, whole
 from zoo.models.layers import Layer, layers_of
 from zoo.models.network import Network
 from zoo.models.space import Space, open_space
 
-CALIBRATION_NETWORKS = 12
+CALIBRATION_NETWORKS = 16
 DEFAULT_SECONDS = 6.0
 
 
-def _calibration_networks(space: Space) -> list[Architecture]:
+def calibration_networks(space: Space) -> list[Architecture]:
     """Random networks, from shallow to deep: alike ones could not tell a cost per layer from a constant."""
     draws, networks = random.Random("calibration"), []
     for index in range(CALIBRATION_NETWORKS):
-        zero_rate = 0.7 * index / (CALIBRATION_NETWORKS - 1)
+        zero_rate = 0.6 * index / (CALIBRATION_NETWORKS - 1)
         path = []
         for slot in space.slots:
             zero = None in slot.candidates and draws.random() < zero_rate
@@ -60,7 +61,7 @@ def profile(
     image_size = whole("image_size", image_size, 1, MAX_IMAGE_SIZE)
     in_chans, num_classes, machine = channel_count(in_chans), class_count(num_classes), hardware(setup)
     batch = random_batch(setup.batch_size, (in_chans, image_size, image_size))
-    inputs, architectures = inputs_for([batch], setup), _calibration_networks(space)
+    inputs, architectures = inputs_for([batch], setup), calibration_networks(space)
     with private_randomness():
         rows = [
             [_layer_step(layer, setup) for layer in row] for row in places(space, image_size, in_chans, num_classes)
@@ -75,7 +76,7 @@ def profile(
         paths = [[row[way % len(row)] for row in shuffled] for way in range(max(map(len, rows)))]
         return [*wholes, *((inputs[0], path) for path in paths)]
 
-    results = {name: summarise(times) for name, times in interleave(round_of, setup, seconds).items()}
+    results = summarise(interleave(round_of, setup, seconds))
     entries = {key: results[key] for row in rows for key, _ in row}
     networks = [layers_of(architecture, image_size, in_chans, num_classes) for architecture in architectures]
     layer_times = [[entries[key_of(layer)].ms for layer in layers] for layers in networks]

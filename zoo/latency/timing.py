@@ -1,28 +1,25 @@
-"""Interleaved repeats, and the statistic that is taken from them."""
+"""Interleaved repeats, by the host's clock or by CUDA events."""
 
 import gc
 import random
 import time
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 
 from zoo.latency.setups import Setup, usable_device
-from zoo.latency.table import Entry
 
 # A step takes what the step before it gave. A chain is the first step's input, and the steps with their names.
 Step = Callable[[Any], Any]
 Chain = tuple[Any, Sequence[tuple[Hashable, Step]]]
 
-WARM_UP_ROUNDS = 1
-MIN_ROUNDS = 10
-MAX_ROUNDS = 2000
-QUANTILE = 0.1
+MIN_ROUNDS = 3
+WANTED_ROUNDS = 30
+PATIENCE = 10  # Slow networks get up to this many times the seconds asked for, to reach the wanted rounds.
+MAX_SAMPLES = 500_000
 # glibc returns freed memory to the system until it has seen a large block freed. Without one, a network's page faults
 # would depend on what the process ran before it.
 _LARGE_BLOCK = 31 << 20
@@ -73,32 +70,29 @@ def _times(chain: Chain, device: torch.device) -> list[float]:
     return _host_times(chain, None if device.type == "cpu" else lambda: torch.accelerator.synchronize(device))
 
 
+def _enough(rounds: int, elapsed: float, seconds: float) -> bool:
+    if rounds >= WANTED_ROUNDS:
+        return elapsed >= seconds
+    return rounds >= MIN_ROUNDS and elapsed >= PATIENCE * seconds
+
+
 def interleave(
     round_of: Callable[[random.Random], list[Chain]], setup: Setup, seconds: float
-) -> dict[Hashable, list[float]]:
-    """Each step's times in ms, by its name, from rounds that last at least `seconds` in all.
+) -> list[tuple[Hashable, float]]:
+    """Each step's name and ms, in the order in which they ran, from rounds that last at least `seconds` in all.
 
     A round runs every chain in a fresh order, so a slow spell of the machine falls on all alike. A chain runs twice
     and the second run counts: the caches then hold what they would if that chain alone ran again and again.
     """
-    device, order, times = usable_device(setup), random.Random(0), defaultdict(list)
+    device, order = usable_device(setup), random.Random(0)
+    samples: list[tuple[Hashable, float]] = []
     with timing_conditions(setup):
-        for _ in range(WARM_UP_ROUNDS):
-            for chain in round_of(order):
-                _times(chain, device)
-        end = time.perf_counter() + seconds
-        for index in range(MAX_ROUNDS):
-            if index >= MIN_ROUNDS and time.perf_counter() >= end:
-                break
-            chains = round_of(order)
+        for chain in round_of(order):  # Kernels are chosen and compiled on first use.
+            _times(chain, device)
+        start, rounds = time.perf_counter(), 0
+        while not _enough(rounds, time.perf_counter() - start, seconds) and len(samples) < MAX_SAMPLES:
+            chains, rounds = round_of(order), rounds + 1
             for chain in order.sample(chains, len(chains)):
                 _times(chain, device)
-                for (name, _), ms in zip(chain[1], _times(chain, device), strict=True):
-                    times[name].append(ms)
-    return dict(times)
-
-
-def summarise(times: Sequence[float]) -> Entry:
-    """A low quantile, since other work only ever adds time; and the interquartile range over the median."""
-    low, first, middle, third = np.quantile(times, [QUANTILE, 0.25, 0.5, 0.75])
-    return Entry(float(f"{low:.6g}"), round(float((third - first) / middle), 4) if middle else 0.0)
+                samples += zip((name for name, _ in chain[1]), _times(chain, device), strict=True)
+    return samples
