@@ -1,0 +1,81 @@
+"""report.html: a run's pictures, in one file that needs no network and no script."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import InputError
+from zoo.pretrained.sources import read_config
+from zoo.report.curves import cost, curves
+from zoo.report.history import History
+from zoo.report.markup import Html, figure, join, tag
+from zoo.report.network import diagram, gates
+from zoo.report.style import STYLE
+from zoo.report.tradeoff import tradeoff
+from zoo.training.folder import write_text
+
+__all__ = ["write_report"]
+
+_HEAD = Html(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+)
+_MOST_CLASSES = 100
+
+
+def _headlines(summary: dict[str, Any]) -> Html:
+    tiles = [("Accuracy", f"{summary['accuracy']:.2%}", f"{summary['eval_images']:,} {summary['eval_split']} images")]
+    if "path" in summary:
+        unit = summary["cost_unit"]
+        budget = f"of a budget of {cost(summary, 'target'):.6g} {unit}"
+        name = "Predicted latency" if unit == "ms" else "Cost"
+        tiles.append((name, f"{figure(cost(summary, 'predicted'))} {unit}", budget))
+        tiles.append(("Measured latency", f"{figure(summary['measured_ms'])} ms", summary["measured_with"]))
+    elif summary["eval_split"] != "val":
+        tiles.append(("Validation", f"{summary['val_accuracy']:.2%}", f"the best, at step {summary['best_step']:,}"))
+    tiles.append(("Parameters", f"{summary['parameters']:,}", f"{len(summary['classes']):,} classes"))
+    ranks = f"{summary['world_size']} rank{'s' * (summary['world_size'] > 1)}"
+    tiles.append(("Time", str(timedelta(seconds=round(summary["seconds"]))), f"{summary['steps']:,} steps on {ranks}"))
+    return tag("dl.tiles", (tag("div.card", tag("dt", a), tag("dd.big", b), tag("dd", c)) for a, b, c in tiles))
+
+
+def _warnings(summary: dict[str, Any]) -> list[Html]:
+    kinds = {"skipped_files": "Unreadable images", "skipped_steps": "Steps whose loss or gradient was not finite"}
+    return [tag("p.warning", f"{what}: {summary[key]:,} skipped.") for key, what in kinds.items() if summary.get(key)]
+
+
+def _classes(names: list[str]) -> Html:
+    more = f"and {len(names) - _MOST_CLASSES:,} more" if len(names) > _MOST_CLASSES else None
+    return tag("details", tag("summary", "Classes"), tag("ul", (tag("li", n) for n in names[:_MOST_CLASSES])), more)
+
+
+def _image_side(folder: Path) -> int | None:
+    try:
+        return int(read_config(folder / "model" / "config.json").pretrained_cfg["input_size"][-1])
+    except InputError:
+        return None
+
+
+def write_report(folder: str | os.PathLike[str], summary: dict[str, Any]) -> Path:
+    """From the summary, and the folder's metrics.jsonl and front.json where it has them."""
+    folder = Path(folder)
+    history = History(folder / "metrics.jsonl")
+    title = f"{summary['model']} on {summary['data']}"
+    kind = "Search" if "path" in summary else "Training run"
+    body = tag(
+        "main",
+        tag("header", tag("p", f"{kind}: {folder.resolve().name}"), tag("h1", title)),
+        _headlines(summary),
+        _warnings(summary),
+        diagram(summary, _image_side(folder)),
+        tradeoff(folder, summary, history),
+        gates(summary, history),
+        curves(history),
+        _classes(summary["classes"]),
+    )
+    head = tag("head", _HEAD, tag("title", title), tag("style", Html(STYLE)))
+    write_text(
+        path := folder / "report.html", join(Html("<!doctype html>\n"), tag("html", head, tag("body", body), lang="en"))
+    )
+    return path
