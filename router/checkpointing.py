@@ -22,7 +22,7 @@ def checkpoint(module: nn.Module, *args: Any, reentrant: bool = False, **kwargs:
     """
     if not torch.is_grad_enabled():
         return module(*args, **kwargs)
-    run = _Run(module, (args, kwargs))
+    run = _Run(module, (args, kwargs), private.compiler())
     results = torch.utils.checkpoint.checkpoint(run, *run.inputs(reentrant), use_reentrant=reentrant)
     return run.output(results)
 
@@ -31,8 +31,8 @@ class _Run:
     """The call as a function from tensors to tensors. It keeps their places, and none of them."""
 
     @private.eager
-    def __init__(self, module: nn.Module, arguments: Any) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, arguments: Any, compiler: object) -> None:
+        self._module, self._compiler = module, compiler
         self._tensors = tensors_in(arguments)
         self._arguments = _Shape(arguments, self._tensors)
         self._output: _Shape | None = None
@@ -49,17 +49,15 @@ class _Run:
         assert self._output is not None
         return self._output.fill(tensors)
 
-    @private.eager_frame
+    @private.eager
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         args, kwargs = self._arguments.fill(tensors)
-        with self._statistics():
-            return self._flatten(own_copy(self._module, "checkpointed", _call, "")(self._module, args, kwargs))
+        with nullcontext() if self._output is None else scratch_buffers(self._module):
+            if not self._compiler:
+                return self._flatten(self._module(*args, **kwargs))
+            call = own_copy(self._module, "checkpointed", _call, "")
+            return self._flatten(private.call_under(self._compiler, call, self._module, args, kwargs))
 
-    @private.eager
-    def _statistics(self) -> Any:
-        return nullcontext() if self._output is None else _Eagerly(scratch_buffers(self._module))
-
-    @private.eager
     def _flatten(self, output: Any) -> tuple[Tensor, ...]:
         tensors = tensors_in(output)
         if self._output is None:
@@ -73,21 +71,6 @@ def _call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return module(*args, **kwargs)
 
 
-class _Eagerly:
-    """Hides a context manager's own code from `torch.compile`."""
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-
-    @private.eager
-    def __enter__(self) -> None:
-        self._context.__enter__()
-
-    @private.eager
-    def __exit__(self, *error: Any) -> Any:
-        return self._context.__exit__(*error)
-
-
 class _Shape:
     """A container with marks where its tensors were."""
 
@@ -95,6 +78,5 @@ class _Shape:
         self._marks = [torch.empty(0) for _ in tensors]
         self._value = replace(value, tensors, self._marks)
 
-    @private.eager
     def fill(self, tensors: tuple[Tensor, ...]) -> Any:
         return replace(self._value, self._marks, tensors[: len(self._marks)])

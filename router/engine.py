@@ -18,6 +18,7 @@ from .stream import Stream, pick
 
 if TYPE_CHECKING:
     from .scope import Scope
+    from .stock import Stock
     from .switch import Switch
     from .tuned import RoutedDataParallel
 
@@ -42,7 +43,7 @@ class Engine:
         self.history = History()
         self.scopes: list[Scope] = []
         self.piecewise: dict[bool, Forward] = {}  # Forwards that came in below the model, by grad mode.
-        self.wrapper: weakref.ref[RoutedDataParallel] | None = None
+        self.wrapper: weakref.ref[RoutedDataParallel | Stock] | None = None
         self.trained_logits = False  # Whether the last forward with gradients did.
         self._frozen: list[Tensor] = []
 
@@ -76,8 +77,10 @@ class Engine:
                 route[index] = gate.likeliest() if row is None else row.index(max(row))
         for index, way in forward.mode.replayed.items():
             route[index] = way
-        if forward.grad and forward.mode.trains_logits and forward.mode.estimator == "two-path":
-            self._draw_pairs(forward, route, generator)
+        if forward.grad and forward.mode.trains_logits:
+            self.logits.drop_cleared_pairs()
+            if forward.mode.estimator == "two-path":
+                self._draw_pairs(forward, route, generator)
         if training:
             self.route = route
         forward.route = route
@@ -89,7 +92,6 @@ class Engine:
 
     def _draw_pairs(self, forward: Forward, route: list[int], generator: random.Random) -> None:
         """Adds a second candidate to each drawn one, then draws between the two."""
-        self.logits.drop_cleared_pairs()
         for index, row in self.logits.probabilities().items():
             first = route[index]
             rest = [0.0 if way == first else p for way, p in enumerate(row)]

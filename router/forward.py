@@ -45,7 +45,7 @@ class Forward:
     taken: list[Switch] = field(default_factory=list)
     entered: set[int] = field(default_factory=set)  # The modules at which it came in, by id.
     first_node: int = 0
-    # Under stock DDP, reentrant recomputes use stand-ins for the logits: see `stock.py`.
+    # Under stock DDP, reentrant recomputes use stand-ins for the logits: see `stand_ins.py`.
     needs_stand_ins: bool = False
     stand_ins: dict[int, Tensor] = field(default_factory=dict)
 

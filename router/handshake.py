@@ -83,8 +83,8 @@ class Mailbox:
                     return
                 raise OutOfStepError(
                     f"rank {dist.get_rank()} waited {PATIENCE.total_seconds():g} s for rank {first}'s seed. Either "
-                    f"rank {first} built other gates, or it does not train this model: then say which ranks do, "
-                    "with router.attach(model, group=...)."
+                    f"rank {first} built other gates or attached fewer such models, or it does not train this one: "
+                    "then say which ranks do, with router.attach(model, group=...)."
                 ) from None
             stream.set(*map(int, store.get(key).split()))
         self.settled = True

@@ -25,6 +25,22 @@ def eager_frame(function: F) -> F:
     return cast(F, torch._disable_dynamo(function, recursive=False))
 
 
+@eager_frame
+def compiler() -> object:
+    """What `torch.compile` has set to see this thread's calls; None outside a compiled call."""
+    return _C._dynamo.eval_frame.get_eval_frame_callback()
+
+
+@eager_frame
+def call_under(compiler: object, function: Callable[..., Any], *args: Any) -> Any:
+    """PyTorch's checkpoint turns the compiler off, and its recompute must run the same graphs as its forward."""
+    before = _C._dynamo.eval_frame.set_eval_frame(compiler)
+    try:
+        return function(*args)
+    finally:
+        _C._dynamo.eval_frame.set_eval_frame(before)
+
+
 # The autograd engine has no public way to say where it is, or to run something when it is done.
 
 
@@ -143,6 +159,15 @@ def join_throws(ddp: DistributedDataParallel) -> bool:
     return ddp._join_config.enable and ddp._join_config.throw_on_early_termination
 
 
+def is_reducing(ddp: DistributedDataParallel) -> bool:
+    """Whether DDP has had some of this step's gradients, and still waits for others."""
+    try:
+        DistributedDataParallel._check_reducer_finalized(ddp)
+    except RuntimeError:
+        return True
+    return False
+
+
 def finish_first_step(ddp: DistributedDataParallel) -> None:
     """`static_graph` averages its first step from a node on the wrapper's output. If that node did not run, this does.
 
@@ -156,13 +181,14 @@ def finish_first_step(ddp: DistributedDataParallel) -> None:
 
 
 class _Finished:
-    """Stands in for the reducer until its next use. Lightning finishes the first step too, which would raise."""
+    """Stands in for the reducer until its next task. Lightning finishes the first step too, which would raise."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self.ddp, self.reducer = ddp, ddp.reducer
 
     def __getattr__(self, name: str) -> Any:
-        self.ddp.reducer = self.reducer
+        if name != "_check_reducer_finalized":
+            self.ddp.reducer = self.reducer
         return (lambda: None) if name == "_delay_all_reduce" else getattr(self.reducer, name)
 
 

@@ -14,13 +14,27 @@ from . import private
 from .engine import Engine
 from .errors import OutOfStepError
 from .handshake import agree, share_after_join
-from .tie import Grads, tie
+from .stand_ins import make_stand_ins
+from .tie import Grads, anchor, tie
 
 if TYPE_CHECKING:
     from .scope import Scope
 
 _states: weakref.WeakKeyDictionary[DistributedDataParallel, Stock] = weakref.WeakKeyDictionary()
 _SUSPECT_STEPS = 100
+_SECOND_BACKWARD = (
+    "stock DDP averages only the first backward after a forward, so this one would leave the ranks with different "
+    "gradients. Sum the losses and call backward once, alternate forward and backward, or use router.distribute(model)."
+)
+_COST_ALONE = (
+    "stock DDP does not average a backward through expected_cost() alone. Move the latency loss inside the model's "
+    "forward, add it to the task loss, or use router.distribute(model)."
+)
+_UNFINISHED = (
+    "static_graph did not average this backward: a parameter got fewer gradients than in the first step. Either a "
+    "layer is skipped without a gate, or a weight serves several reentrant checkpoints or forwards. Add a gate, use "
+    "the other kind of checkpoint, or use router.distribute(model)."
+)
 
 
 class Stock:
@@ -38,25 +52,32 @@ class Stock:
         self._zeroed: dict[int, Tensor] = {}
         self._scheduled = self._armed = self._output_ignored = False
         self._reductions = self._suspect = 0
+        self._fills_zeros = self._tie_ran = self._outside_cost_ran = False
         private.after_join(ddp, share_after_join)
-        # With `find_unused_parameters` the tie is enough: DDP itself leaves alone what got no gradient on any rank.
-        if ddp.static_graph or not ddp.find_unused_parameters:
-            embeddings = (m for m in ddp.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-            sparse = {id(module.weight) for module in embeddings if module.sparse}
-            handles = [
-                p.register_hook(partial(self._on_gradient, weakref.ref(p), id(p) in sparse))
-                for p in ddp.parameters()
-                if p.requires_grad
-            ]
-            weakref.finalize(ddp, lambda: [handle.remove() for handle in handles])
+
+    def _fill_zeros(self, ddp: DistributedDataParallel) -> None:
+        self._fills_zeros = True
+        embeddings = (m for m in ddp.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        sparse = {id(module.weight) for module in embeddings if module.sparse}
+        handles = [
+            p.register_hook(partial(self._on_gradient, weakref.ref(p), id(p) in sparse))
+            for p in ddp.parameters()
+            if p.requires_grad
+        ]
+        weakref.finalize(ddp, lambda: [handle.remove() for handle in handles])
 
     def begin(self, engine: Engine) -> Stock:
         """At the start of a forward with gradients."""
         ddp = self._ddp()
         assert ddp is not None
+        # With `find_unused_parameters`, DDP itself leaves alone what got no gradient on any rank. But under `join`,
+        # a rank that has run out of inputs keeps reporting the parameters of its last step as used.
+        if not self._fills_zeros and (ddp.static_graph or not ddp.find_unused_parameters or private.joining(ddp)):
+            self._fill_zeros(ddp)
         if self._scheduled:  # The last backward raised.
             self._take_back()
         if engine not in self._streams:
+            engine.wrapper = weakref.ref(self)
             if any(gate.training for gate in engine.gates):
                 agree([engine], ddp.process_group, ddp.device, by_store=private.joining(ddp))
                 self._streams[engine] = engine.stream.get()
@@ -80,9 +101,7 @@ class Stock:
         logits = [choice.logits for choice in choices]
         token = None
         if forward.needs_stand_ins and forward.mode.trains_logits and logits and not scope.again:
-            forward.stand_ins = {choice.index: choice.logits.detach().requires_grad_() for choice in choices}
-            token = _Collect.apply(list(forward.stand_ins.values()), *logits)
-            private.run_last(token.grad_fn)
+            forward.stand_ins, token = make_stand_ins(choices)
         if not idle and not logits and not tensors[0].requires_grad:
             return output
         # A gradient on the token's device keeps its node in that device's queue, behind the recomputes.
@@ -94,14 +113,21 @@ class Stock:
         if private.backward_is_whole():
             # A backward inside the wrapper's forward, as in Lightning's manual optimization, arms DDP by itself.
             if reductions < self._reductions and not self._armed and private.active_ddp() is not self._ddp():
-                raise RuntimeError(
-                    "stock DDP averages only the first backward after a forward, so this one would leave the ranks "
-                    "with different gradients. Sum the losses and call backward once, alternate forward and "
-                    "backward, or use router.distribute(model)."
-                )
+                raise RuntimeError(_SECOND_BACKWARD)
+            self._tie_ran = True
             self._schedule()
         self._output_ignored |= any(grad is None for grad in grads)
         return [*grads, *extra]
+
+    def average_after(self, cost: Tensor, logits: list[Tensor]) -> Tensor:
+        """For an expected cost computed outside `forward`: DDP averages it only along with the model's output."""
+        ddp = self._ddp()
+        return anchor(cost, self._on_outside_cost) if ddp is not None and ddp.require_backward_grad_sync else cost
+
+    def _on_outside_cost(self, _: Grads) -> None:
+        if private.backward_is_whole():
+            self._outside_cost_ran = True
+            self._schedule()
 
     def _on_gradient(self, reference: weakref.ref[Tensor], sparse: bool, grad: Tensor | None) -> None:
         parameter = reference()
@@ -120,9 +146,17 @@ class Stock:
             private.after_backward(self._after_backward)
 
     def _after_backward(self) -> None:
-        self._reductions += self._armed
+        if self._outside_cost_ran and not self._tie_ran:
+            self._take_back()
+            raise RuntimeError(_COST_ALONE)
         if self._armed and (ddp := self._ddp()) is not None:
             private.finish_first_step(ddp)
+            if private.is_reducing(ddp):
+                if ddp.static_graph:  # DDP would say so only after the optimizer has used these gradients.
+                    raise RuntimeError(_UNFINISHED)
+                self._scheduled = False  # Another backward may bring the rest.
+                return
+        self._reductions += self._armed
         # Reading the averaged zeros waits for the device, so it takes a reason.
         if self._zeroed and (self._output_ignored or self._suspect):
             grads = [p.grad for p in self._zeroed.values() if p.grad is not None]
@@ -142,26 +176,4 @@ class Stock:
         for parameter in self._zeroed.values():
             parameter.grad = None
         self._zeroed = {}
-        self._scheduled = self._output_ignored = False
-
-
-class _Collect(torch.autograd.Function):
-    """Hands the logits what their stand-ins got in reentrant recomputes, so that DDP sees one gradient for each."""
-
-    @staticmethod
-    def forward(ctx: Any, stand_ins: list[Tensor], *logits: Tensor) -> Tensor:
-        ctx.stand_ins = stand_ins
-        return logits[0].new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [stand_in.grad for stand_in in ctx.stand_ins]
-        for stand_in in ctx.stand_ins:
-            stand_in.grad = None
-
-        def check() -> None:
-            if any(stand_in.grad is not None for stand_in in ctx.stand_ins):
-                raise RuntimeError("reentrant checkpoints on several devices lose gate gradients: use the other kind")
-
-        private.after_backward(check)
-        return None, *grads
+        self._scheduled = self._output_ignored = self._tie_ran = self._outside_cost_ran = False

@@ -9,23 +9,25 @@ import torch
 from torch import Tensor
 
 VERSION = 1
-_LENGTH = 16  # The version, 8 bytes of seed, 7 of step.
+_DIGITS = 31  # Hexadecimal: 1 for the version, 16 for the seed, 14 for the step.
 
 
 class Stream:
-    """Stored one byte to an element, so that the seed survives being averaged or cast to half precision."""
+    """Stored one hexadecimal digit to an element, as `16 * digit + 8`.
+
+    That survives a cast to half precision, and weight averaging that rounds an element down, as timm's does.
+    """
 
     def __init__(self, seed: int) -> None:
         self.set(seed % 2**64, 0)
 
     def set(self, seed: int, step: int) -> None:
-        # A new array each time: a state dict taken earlier keeps its value.
-        self._cells = array("q", [VERSION, *seed.to_bytes(8, "little"), *step.to_bytes(7, "little")])
+        self._held = seed, step
+        self._cells: array[int] | None = None  # Shared with the last state dict, until the stream moves on.
         self._asides: dict[str, int] = {}
 
     def get(self) -> tuple[int, int]:
-        cells = bytes(self._cells.tolist())
-        return int.from_bytes(cells[1:9], "little"), int.from_bytes(cells[9:], "little")
+        return self._held if self._cells is None else _decode(self._cells)
 
     def advance(self) -> random.Random:
         """The generator for this step's route. Python's is the same on every platform and device."""
@@ -41,16 +43,24 @@ class Stream:
 
     def state(self) -> Tensor:
         """A view, as a state dict's parameters are: timm's EMA copies into it."""
+        seed, step = self.get()
+        cells = array("q", [16 * int(digit, 16) + 8 for digit in f"{VERSION:x}{seed:016x}{step:014x}"])
+        if cells != self._cells:
+            self._cells = cells
         return torch.frombuffer(self._cells, dtype=torch.int64)
 
     def load(self, state: object) -> None:
         values = state.flatten().tolist() if isinstance(state, Tensor) else []
-        if values and values[0] >= VERSION + 0.5:
-            raise ValueError(f"it has format version {values[0]:g}, which needs a newer dynamic-zoo")
-        if len(values) != _LENGTH or not all(0 <= value < 255.5 for value in values) or round(values[0]) != VERSION:
+        if values and VERSION < values[0] // 16 < 16:
+            raise ValueError(f"it has format version {values[0] // 16:g}, which needs a newer dynamic-zoo")
+        if len(values) != _DIGITS or not all(0 <= value < 256 for value in values) or values[0] // 16 != VERSION:
             raise ValueError("it is damaged; router.strip(state_dict) drops it")
-        cells = bytes(round(value) for value in values)
-        self.set(int.from_bytes(cells[1:9], "little"), int.from_bytes(cells[9:], "little"))
+        self.set(*_decode(values))
+
+
+def _decode(cells: Sequence[float]) -> tuple[int, int]:
+    digits = "".join(f"{int(cell // 16):x}" for cell in cells)
+    return int(digits[1:17], 16), int(digits[17:], 16)
 
 
 def softmax(logits: Sequence[float]) -> list[float]:

@@ -28,8 +28,12 @@ def ranks():
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _seeded_on_one_thread():
+    threads = torch.get_num_threads()
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # The tensors are tiny.
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,6 +1,7 @@
 """Gates made of plain modules that really skip. Nothing here imports the code under test."""
 
 import copy
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -11,6 +12,13 @@ class Orders:
 
     route = None
     phase = "weights"
+
+
+@contextmanager
+def ordered(route, phase="weights"):
+    Orders.route, Orders.phase = route, phase
+    yield
+    Orders.phase = "weights"
 
 
 class Skip(nn.Module):
@@ -63,10 +71,6 @@ def expected_cost(module):
         pairs = zip(module.probabilities(), module.costs, module.candidates, strict=True)
         return sum(p * (cost + expected_cost(candidate)) for p, cost, candidate in pairs)
     return sum(expected_cost(child) for child in module.children())
-
-
-def checkpoint(module, x, reentrant):
-    return module(x)
 
 
 def attach(model):

@@ -52,7 +52,12 @@ for pack in PACKS:
 
 SHAPES = {
     "frozen_parts": ("seq", ("frozen", LIN), ("skip", 0.5, ("frozen", LIN)), ("choice", ("frozen", LIN), LIN), CHOICE),
-    "shared_weights": ("seq", ("shared", 0), ("choice", ("shared", 0), ("shared", 1), LIN), ("skip", 0.5, ("shared", 1))),
+    "shared_weights": (
+        "seq",
+        ("shared", 0),
+        ("choice", ("shared", 0), ("shared", 1), LIN),
+        ("skip", 0.5, ("shared", 1)),
+    ),
     "nested_gates": ("seq", LIN, ("skip", 0.7, ("gate", 0.6, ("choice", BN, CHOICE, ("skip", 0.5, BN))))),
     "called_twice": ("seq", LIN, ("twice", ("skip", 0.5, BN)), ("twice", CHOICE), ("twice", ("gate", 0.5, LIN))),
     "choice_first": ("seq", ("choice", LIN, SAME, ZERO), ("skip", 0.5, LIN)),
@@ -89,7 +94,9 @@ def subgroup(wrapper):
 
 
 THREE = BASIC | {f"subgroup/{wrapper}": partial(subgroup, wrapper) for wrapper in ("static", "distribute")}
-THREE |= {name: CASES[name] for name in ("forwards_then_backwards/distribute", "ranks_use_different_outputs/distribute")}
+THREE |= {
+    name: CASES[name] for name in ("forwards_then_backwards/distribute", "ranks_use_different_outputs/distribute")
+}
 
 
 def assert_varied(routes):

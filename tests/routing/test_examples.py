@@ -1,0 +1,73 @@
+"""Each example trains on two ranks, learns, and ends with ranks that agree."""
+
+import contextlib
+import io
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from statistics import mean
+
+import pytest
+import torch.distributed as dist
+
+from tests.ranks import run_ranks
+
+ROOT = Path(__file__).parents[2]
+
+
+def as_script(name, flags, port):
+    """What torchrun does, in a process that has imported torch already."""
+    rank = str(dist.get_rank())
+    dist.barrier()
+    dist.destroy_process_group()
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    sys.path.insert(0, str(ROOT / "examples"))
+    sys.argv[1:] = flags
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return printed.getvalue()
+
+
+def assert_trained(printed):
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)$", printed, re.MULTILINE)]
+    assert mean(losses[-3:]) < 0.8 * losses[0], printed
+    assert printed.endswith("the ranks agree\n")
+
+
+def test_an_example_runs_under_torchrun():
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "examples/own_resnet.py"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True, timeout=200)
+    assert_trained(printed)
+    assert len(set(re.findall(r"kept \[.*\]", printed))) > 3
+
+
+@pytest.mark.parametrize(
+    ("command", "says"),
+    [
+        ("own_search.py", "likeliest candidates"),
+        ("own_search.py --checkpoint", "likeliest candidates"),
+        ("checkpointing.py", "its BatchNorm updated"),
+        ("checkpointing.py --reentrant", "its BatchNorm updated"),
+        ("sync_batchnorm.py", "changed no weight"),
+        ("accumulate_and_stop.py", "stopped early"),
+        ("accumulate_and_stop.py --one-route", "stopped early"),
+        ("with_lightning.py", "step 29"),
+        ("with_lightning.py --manual", "step 29"),
+        ("with_accelerate.py", "step 29"),
+    ],
+)
+def test_the_example_learns_and_its_ranks_agree(command, says):
+    name, *flags = command.split()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    printed, _ = run_ranks(partial(as_script, name, flags, port))
+    assert_trained(printed)
+    assert says in printed

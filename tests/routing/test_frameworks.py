@@ -1,0 +1,103 @@
+"""Lightning and accelerate, the real packages, train a routed model as the reference does."""
+
+import os
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+import router
+
+from . import patterns
+from .twin import OPTIMIZERS, Real, Twin
+
+STEPS = 10
+
+
+def as_launched():
+    """The environment that torchrun gives. Both packages then use the process group that exists."""
+    rank = str(dist.get_rank())
+    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    return mock.patch.dict(os.environ, names | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"})
+
+
+def step_reference(twin):
+    twin.optimizers[1].step()
+    twin.optimizers[1].zero_grad()
+
+
+def fit(twin, pattern, strategy):
+    """With no pattern, Lightning runs the backward pass and the optimizer."""
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model, self.automatic_optimization = twin.model, pattern is None
+            twin.backward = self.manual_backward
+
+        def configure_optimizers(self):
+            return OPTIMIZERS["sgd"](self.parameters())
+
+        def on_train_start(self):
+            twin.copy_weights()
+
+        def training_step(self, *_):
+            self.side = Real(twin, twin.rank)
+            if pattern is None:
+                with patterns.in_turn(self.side):
+                    return self.side.loss()
+            pattern(self.side)
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+            return None
+
+        def on_before_optimizer_step(self, _):
+            twin.compare(pattern or patterns.search, self.side.routes)
+            step_reference(twin)
+
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, **quiet)
+    trainer.fit(Module(), range(STEPS))
+
+
+def strategy(tuned):
+    from lightning.pytorch.strategies import DDPStrategy
+
+    class Tuned(DDPStrategy):
+        def _setup_model(self, model):
+            return router.distribute(model, device_ids=self.determine_ddp_device_ids())
+
+        def pre_backward(self, closure_loss):
+            """Both hooks drive DDP's reducer, and `distribute` has none."""
+
+        post_backward = pre_backward
+
+    return Tuned() if tuned else DDPStrategy(static_graph=True)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("tuned", [False, True])
+@pytest.mark.parametrize("manual", [None, patterns.search, patterns.backward_twice_without_zero_grad])
+def test_lightning_matches_the_reference(tuned, manual):
+    twin = Twin(lambda model, **_: model)
+    with as_launched():
+        fit(twin, manual, strategy(tuned))
+    assert twin.steps == STEPS
+    twin.check()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("tuned", [False, True])
+def test_accelerate_matches_the_reference(tuned):
+    from accelerate import Accelerator, DistributedDataParallelKwargs
+
+    with as_launched():
+        accelerator = Accelerator(cpu=True, kwargs_handlers=[DistributedDataParallelKwargs(static_graph=True)])
+        twin = Twin("distribute" if tuned else lambda model, **_: accelerator.prepare(model))
+        assert twin.ddp.static_graph
+        twin.optimizers[0], twin.backward = accelerator.prepare(twin.optimizers[0]), accelerator.backward
+        for _ in range(STEPS):
+            twin.step(partial(patterns.accumulate, first=0 if tuned else 1))
+    twin.check()

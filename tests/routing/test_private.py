@@ -1,0 +1,208 @@
+"""Each private name of PyTorch that the router uses still means what `router/private.py` says."""
+
+import ast
+import copy
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
+
+from router import private
+
+from .twin import assert_same_everywhere
+
+
+def test_no_other_file_uses_a_private_name_that_the_router_does_not_define():
+    files = [path for path in Path(private.__file__).parent.glob("*.py") if path.name != "private.py"]
+    nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    defined = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)} | {"_STORED"}
+    defined |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    used = {node.attr for node in attributes}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and not node.level:
+            used |= {*node.module.split("."), *(alias.name for alias in node.names)}
+    assert {name for name in used - defined if name.startswith("_") and not name.endswith("__")} == set()
+
+
+@pytest.mark.parametrize(("decorator", "graphs"), [(private.eager, 0), (private.eager_frame, 1)])
+def test_the_compiler_skips_what_is_marked(decorator, graphs):
+    def callee(x):
+        return x.sin()
+
+    @decorator
+    def marked(x):
+        return callee(x.cos())
+
+    seen = []
+    torch.compiler.reset()
+    torch.compile(lambda x: marked(x), backend=lambda graph, _: seen.append(graph.code) or graph)(torch.ones(1))
+    assert len(seen) == graphs
+    assert "cos" not in "".join(seen)
+
+
+def test_the_compiler_can_be_carried_into_code_that_turned_it_off():
+    seen = []
+
+    @private.eager
+    def hidden(compiler, x):
+        return private.call_under(compiler, lambda x: x.sin(), x)
+
+    @private.eager_frame
+    def outer(x):
+        return hidden(private.compiler(), x)
+
+    torch.compiler.reset()
+    torch.compile(lambda x: outer(x), backend=lambda graph, _: seen.append(graph.code) or graph)(torch.ones(1))
+    assert ["sin" in code for code in seen] == [True]
+    assert not private.compiler()
+
+
+def test_the_engine_says_where_a_backward_is():
+    x, seen = torch.ones(1, requires_grad=True), []
+    number = private.next_node_number()
+    y, other = x.sin(), x.cos()
+
+    def note(_):
+        runs = private.will_run(y.grad_fn), private.will_run(other.grad_fn)
+        seen.append((private.backward_id(), private.backward_is_whole(), private.running_node_number(), runs))
+
+    y.register_hook(note)
+    y.sum().backward(retain_graph=True)
+    torch.autograd.grad(y.sum(), x)
+    assert [entry[1:] for entry in seen] == [(True, number, (True, False)), (False, number, (True, False))]
+    assert len({-1, seen[0][0], seen[1][0]}) == 3
+    assert not private.in_backward()
+    assert private.running_node_number() is None
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_node_can_be_made_to_run_last(last):
+    x, order = torch.ones(1, requires_grad=True).exp(), []
+    early, late = x.sin(), x.cos()
+    early.register_hook(lambda _: order.append("early"))
+    late.register_hook(lambda _: order.append("late"))
+    if last:
+        private.run_last(late.grad_fn)
+    (early + late).backward()
+    assert order[-1] == ("late" if last else "early")
+
+
+def test_a_reentrant_checkpoints_first_run_differs_from_no_grad():
+    seen = []
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not private.in_function_forward()
+    x = torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: seen.append(private.in_function_forward()) or x.sin(), x, use_reentrant=True).backward()
+    assert seen == [True, False]
+
+
+@pytest.mark.ranks(2)
+def test_after_backward_waits_for_the_outermost_pass_and_for_ddp():
+    class Model(nn.Linear):
+        def forward(self, x):
+            assert private.active_ddp() is ddp
+            return checkpoint(inner, super().forward(x), use_reentrant=True)
+
+    def inner(x):
+        if private.in_backward():
+            private.after_backward(lambda: seen.append(ddp.module.weight.grad.item()))
+        return x * 1
+
+    ddp, seen = DDP(Model(1, 1)), []
+    ddp(torch.full((1,), 1.0 + dist.get_rank())).backward()
+    assert seen == [1.5]
+    assert private.active_ddp() is None
+
+
+def test_the_version_counts_changes_in_place():
+    x = torch.zeros(1)
+    assert private.version(x) < private.version(x.add_(1))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_flatten_copies_and_unflatten_restores_any_memory_format(count):
+    tensors = [torch.randn(3), torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last)][:count]
+    expected = [2 * tensor for tensor in tensors]
+    private.unflatten_into(private.flatten(tensors).mul_(2), targets := [torch.empty_like(t) for t in tensors])
+    assert all(map(torch.equal, targets, expected))
+    assert all(torch.equal(2 * tensor, doubled) for tensor, doubled in zip(tensors, expected, strict=True))
+
+
+def test_the_fast_walks_agree_with_the_public_ones():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Sequential(norm := nn.BatchNorm1d(2)))
+    assert set(private.modules_of([model])) == set(model.modules())
+    assert set(private.parameters_of([model])) == set(model.parameters())
+    private.own_buffers(norm)["running_mean"] = mean = torch.ones(2)
+    assert norm.running_mean is mean
+
+
+@pytest.mark.ranks(2)
+def test_the_group_tells_its_timeout():
+    assert private.timeout_of(dist.new_group(timeout=timedelta(seconds=77)), torch.device("cpu")).total_seconds() == 77
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("throws", [False, True])
+def test_join_shows_its_settings_and_the_rank_whose_weights_it_kept(throws):
+    ddp, sources = DDP(nn.Linear(1, 1)), []
+    private.after_join(ddp, lambda _, source: sources.append(source))
+    assert not private.joining(ddp)
+    with Join([ddp], throw_on_early_termination=throws):
+        assert (private.joining(ddp), private.join_throws(ddp)) == (True, throws)
+        for _ in range(1 if throws else 2 - dist.get_rank()):
+            ddp(torch.ones(1)).backward()
+    assert sources == [1 if throws else 0]
+
+
+@pytest.mark.ranks(2)
+def test_the_first_static_step_can_be_finished_from_outside_and_only_once():
+    class Model(nn.Linear):
+        def forward(self, x):
+            ddp.reducer.prepare_for_backward([])
+            super().forward(x).backward()
+            assert self.weight.grad.item() == 1 + dist.get_rank()
+            private.finish_first_step(ddp)
+            ddp.reducer._delay_all_reduce()
+
+    ddp = DDP(Model(1, 1), static_graph=True)
+    ddp(torch.full((1,), 1.0 + dist.get_rank()))
+    assert ddp.module.weight.grad.item() == 1.5
+    assert isinstance(ddp.reducer, dist.Reducer)
+
+
+@pytest.mark.ranks(2)
+def test_ddp_shows_whether_it_waits_for_gradients():
+    ddp = DDP(nn.Linear(1, 1))
+    ddp(torch.ones(1))
+    ddp.module.weight.sum().backward()
+    assert private.is_reducing(ddp)
+    ddp.module.bias.sum().backward()
+    assert not private.is_reducing(ddp)
+
+
+@pytest.mark.ranks(2)
+def test_bare_ddp_broadcasts_the_weights_and_has_no_reducer():
+    bare = copy.deepcopy(private.BareDDP(nn.Linear(2, 2)))
+    assert not hasattr(bare, "reducer")
+    assert_same_everywhere(bare.module.weight.tolist())
+    with bare.running():
+        assert private.active_ddp() is bare
+
+
+@pytest.mark.ranks(2)
+def test_fsdp_marks_the_modules_that_it_manages():
+    from .test_faults import shard
+
+    for version in (1, 2):
+        model = nn.Sequential(nn.Linear(2, 2))
+        assert not private.is_sharded(model[0])
+        shard(version, model)
+        assert private.is_sharded(model[0])
