@@ -12,6 +12,7 @@ from PIL import Image
 from zoo.data.augment import SMALL, Augment, centre_crop, rand_augment, random_resized_crop, shift
 from zoo.data.dataset import Data, Split
 from zoo.data.decode import CorruptImage, read_image
+from zoo.data.framing import Framing
 from zoo.data.holdout import generator
 from zoo.data.stores import MemoryStore, printable
 from zoo.data.workers import default_workers, prefetch
@@ -117,13 +118,16 @@ def _share(count: int, rank: int, world_size: int) -> slice:
 
 def _is_ready(data: Data, split: Split) -> bool:
     """Whether the images lie in memory in their final shape, so that a whole batch is one indexing."""
+    if data.framing not in (None, Framing.of_training(data.image_size)):
+        return False
     shape = (data.image_size, data.image_size, data.channels)
     return isinstance(split.store, MemoryStore) and split.store.pixels.shape[1:] == shape and data.image_size <= SMALL
 
 
 def _stack(data: Data, images: list[Image.Image]) -> np.ndarray:
     pixels = np.array([np.asarray(image) for image in images], np.uint8)
-    return pixels.reshape(len(images), data.image_size, data.image_size, data.channels)
+    sides = (data.framing.height, data.framing.width) if data.framing else (data.image_size, data.image_size)
+    return pixels.reshape(len(images), *sides, data.channels)
 
 
 def _batch(pixels: np.ndarray, labels: np.ndarray, skipped: list[str]) -> Batch:
@@ -138,7 +142,8 @@ def _eval_batch(data: Data, split: Split, share: np.ndarray, size: int, first: i
     images, kept, skipped = [], [], []
     for index in indices.tolist():
         try:
-            images.append(centre_crop(read_image(store, index, data.channels, data.image_size), data.image_size))
+            image = read_image(store, index, data.channels, data.image_size)
+            images.append(data.framing.apply(image, data.mean) if data.framing else centre_crop(image, data.image_size))
             kept.append(index)
         except CorruptImage as error:
             if not data.skip_corrupt:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from zoo.data.framing import Framing
 from zoo.data.stores import Store
 from zoo.errors import InputError
 
@@ -57,6 +58,7 @@ class Data:
     test: Split | None
     flip: bool = True
     skip_corrupt: bool = False
+    framing: Framing | None = None  # a trained model's own crop, in place of evaluation's
 
     def __post_init__(self) -> None:
         if not len(self.mean) == len(self.std) == self.channels or min(self.std) <= 0:

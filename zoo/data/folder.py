@@ -10,7 +10,7 @@ from zoo.data.decode import is_image_name
 from zoo.data.identity import some
 from zoo.data.listing import SPLIT_NAMES, children, walk
 from zoo.data.shards import is_shard_name
-from zoo.data.stores import FileStore, Names, canonical
+from zoo.data.stores import FileStore, Names, canonical, no_images
 from zoo.errors import InputError
 
 _LAYOUT = "Put the images in a folder for each class, as in train/cat/1.jpg or cat/1.jpg."
@@ -27,7 +27,7 @@ def find_shards(root: str) -> list[str]:
     return shards
 
 
-def read_folder(root: str) -> Source:
+def read_folder(root: str, needs_train: bool = True) -> Source:
     root = os.path.abspath(root)
     name = canonical(os.path.basename(root))
     folders = _image_folders(root)
@@ -36,17 +36,22 @@ def read_folder(root: str) -> Source:
         root = os.path.join(root, folders[0])
         folders = _image_folders(root)
     places = _split_folders(root, folders)
+    if needs_train and "train" not in places:
+        named = some(map(os.path.basename, places.values()))
+        raise InputError(f"{root} has {named}, but no train folder with images. {_LAYOUT}")
     notes = []
-    if places["train"] != root and (unused := [f for f in folders if os.path.join(root, f) not in places.values()]):
+    if places.get("train") != root and (unused := [f for f in folders if os.path.join(root, f) not in places.values()]):
         notes.append(f"Left out {some(unused)} in {root}: not train, val or test.")
-    if "test" in places and not _image_folders(places["test"]):
+    if "test" in places and len(places) > 1 and not _image_folders(places["test"]):
         notes.append(f"Left out {places.pop('test')}: its images have no class folders, so they cannot be scored.")
-    classes = tuple(sorted({canonical(folder) for folder in _image_folders(places["train"])}))
+    naming = [places["train"]] if needs_train else places.values()
+    classes = tuple(sorted({canonical(folder) for place in naming for folder in _image_folders(place)}))
     stores = {split: _read_split(place, classes) for split, place in places.items()}
     for place in places.values():
         if loose := sum(map(is_image_name, children(place)[1])):
             notes.append(f"Left out {loose:,} image(s) in {place} that are in no class folder.")
-    return Source(name, classes, stores["train"], stores.get("val"), stores.get("test"), notes=tuple(notes))
+    train = stores.get("train") or no_images()
+    return Source(name, classes, train, stores.get("val"), stores.get("test"), notes=tuple(notes))
 
 
 def _image_folders(root: str) -> list[str]:
@@ -65,8 +70,6 @@ def _split_folders(root: str, folders: list[str]) -> dict[str, str]:
     if len(places) < len(named):
         same = [name for name, split in zip(named, splits, strict=True) if splits.count(split) > 1]
         raise InputError(f"{root} has more than one folder for a split: {some(same)}. Keep one of them.")
-    if "train" not in places:
-        raise InputError(f"{root} has {some(named)}, but no train folder with images. {_LAYOUT}")
     return places
 
 

@@ -42,11 +42,12 @@ def check_unchanged(saved: dict[str, Any], data: Data) -> None:
     """Raises, naming the difference, unless `saved` is the identity of this data."""
     if saved != data.identity:
         advice = "Resume with the data and settings of that run, or start a new run in another --output folder."
-        difference = _difference(saved, data.identity)
-        raise InputError(printable(f"{data.name} is not the data that the run began with: {difference}. {advice}"))
+        found = difference(saved, data.identity)
+        raise InputError(printable(f"{data.name} is not the data that the run began with: {found}. {advice}"))
 
 
-def _difference(old: dict[str, Any], new: dict[str, Any]) -> str:
+def difference(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """Between two identities that are not equal, in words."""
     if old.get("version") != VERSION or old.keys() != new.keys():
         return f"the run describes its data in format {old.get('version')}, and this version reads format {VERSION}"
     if old["classes"] != new["classes"]:

@@ -3,7 +3,8 @@
 import difflib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -42,16 +43,11 @@ def load_data(
         raise InputError(f"images can be read with 1 channel (grey) or 3 (colour), not {channels}.")
     if image_size is not None and not 1 <= image_size <= MAX_IMAGE_SIZE:
         raise InputError(f"--image-size must be from 1 to {MAX_IMAGE_SIZE}, and is {image_size}.")
-    try:
+    with _reading(source):
         found = _read("sample" if source is None else os.fspath(source), skip_corrupt)
         if len(found.classes) < 2:
             raise InputError(f"{source} has only one class, {found.classes[0]!r}. A classifier needs two or more.")
         splits = make_splits(found, seed, search)
-    except OSError as error:
-        reason = f"cannot read {error.filename or source}: {error.strerror or error}"
-        raise InputError(printable(f"{reason}. Check the path and its permissions.")) from None
-    except InputError as error:
-        raise InputError(printable(str(error))) from None
     sides, depths = zip(*_probe(found.train, skip_corrupt, read_header), strict=True)
     channels = channels or max(depths)
     image_size = image_size or min(LARGE, sorted(sides)[len(sides) // 2])
@@ -74,7 +70,24 @@ def load_data(
     )
 
 
-def _read(source: str, skip_corrupt: bool) -> Source:
+def open_source(source: str, skip_corrupt: bool = False) -> Source:
+    """The data as it lies, to be scored: nothing is held out, and it may have one class or no training images."""
+    with _reading(source):
+        return _read(source, skip_corrupt, needs_train=False)
+
+
+@contextmanager
+def _reading(source: str | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = f"cannot read {error.filename or source}: {error.strerror or error}"
+        raise InputError(printable(f"{reason}. Check the path and its permissions.")) from None
+    except InputError as error:
+        raise InputError(printable(str(error))) from None
+
+
+def _read(source: str, skip_corrupt: bool, needs_train: bool = True) -> Source:
     if source == "sample":
         return read_sample()
     name, _, folder = source.partition(":")
@@ -85,11 +98,11 @@ def _read(source: str, skip_corrupt: bool) -> Source:
     path = os.path.expanduser(source)
     if os.path.isdir(path):
         shards = find_shards(path)
-        return read_shards(shards, skip_corrupt) if shards else read_folder(path)
+        return read_shards(shards, skip_corrupt, needs_train) if shards else read_folder(path, needs_train)
     if os.path.isfile(path):
-        return read_shards([path], skip_corrupt)
+        return read_shards([path], skip_corrupt, needs_train)
     if re.search(r"[*?\[{]", path):
-        return read_shards(expand(path), skip_corrupt)
+        return read_shards(expand(path), skip_corrupt, needs_train)
     names = ["sample", *NAMES.values()]
     close = difflib.get_close_matches(name.lower(), names, 1)
     advice = f"Did you mean {close[0]}?" if close else f"Give an image folder, tar shards or one of {', '.join(names)}."

@@ -13,7 +13,7 @@ import numpy as np
 from zoo.data.dataset import Source
 from zoo.data.identity import some
 from zoo.data.listing import SPLIT_NAMES
-from zoo.data.stores import Names, ShardStore, canonical
+from zoo.data.stores import Names, ShardStore, canonical, no_images
 from zoo.data.tar_index import index_shard
 from zoo.errors import InputError
 
@@ -55,7 +55,7 @@ def _braces(pattern: str) -> Iterator[str]:
         yield from _braces(pattern[: match.start()] + option + pattern[match.end() :])
 
 
-def read_shards(paths: list[str], skip_corrupt: bool) -> Source:
+def read_shards(paths: list[str], skip_corrupt: bool, needs_train: bool = True) -> Source:
     paths = sorted({os.path.abspath(path) for path in paths}, key=canonical)
     root = os.path.commonpath([os.path.dirname(path) for path in paths])
     groups: dict[str, list[str]] = {}
@@ -65,19 +65,21 @@ def read_shards(paths: list[str], skip_corrupt: bool) -> Source:
         words = re.findall("[a-z]+", os.path.relpath(path, root).lower())
         splits = [SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES]
         groups.setdefault(splits[-1] if splits else "train", []).append(path)
-    if "train" not in groups:
+    if needs_train and "train" not in groups:
         raise InputError(f"the shards in {root} are all named as {' or '.join(groups)}. Give the training shards too.")
     notes: list[str] = []
     indexed = {}
     for split, shards in groups.items():
-        store, labels = _index(shards, skip_corrupt, notes, may_lack_labels=split == "test")
-        if split == "test" and not any(labels):
+        optional = split == "test" and len(groups) > 1
+        store, labels = _index(shards, skip_corrupt, notes, may_lack_labels=optional)
+        if optional and not any(labels):
             notes.append("Left out the test shards: they have no labelled images to score.")
         elif not labels:
             raise InputError(f"{some(shards, 2)}: no labelled images found. A sample is KEY.jpg with KEY.cls.")
         else:
             indexed[split] = store, labels
-    classes, numbers = _classes(indexed["train"][1])
+    naming = [indexed["train"]] if needs_train else indexed.values()
+    classes, numbers = _classes(list(dict.fromkeys(label for _, labels in naming for label in labels if label)))
     stores = {}
     for split, (store, labels) in indexed.items():
         if unknown := [label for label in labels if label not in numbers]:
@@ -88,7 +90,8 @@ def read_shards(paths: list[str], skip_corrupt: bool) -> Source:
             )
         stores[split] = replace(store, labels=np.array([numbers[label] for label in labels])[store.labels])
     name = canonical(os.path.basename(root))
-    return Source(name, classes, stores["train"], stores.get("val"), stores.get("test"), notes=tuple(notes))
+    train = stores.get("train") or no_images()
+    return Source(name, classes, train, stores.get("val"), stores.get("test"), notes=tuple(notes))
 
 
 def _index(

@@ -102,6 +102,10 @@ class ShardStore:
         return _names_and_sizes(self.names, self.sizes)
 
 
+def no_images() -> FileStore:
+    return FileStore("", Names(), np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
 def _names_and_sizes(names: Names, sizes: np.ndarray) -> Iterator[bytes]:
     for name in names:
         yield canonical(name).encode() + b"\0"

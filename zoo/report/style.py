@@ -52,7 +52,8 @@ figcaption { font-weight: 600; font-size: 13px }
   border: 4px solid transparent; border-left: 5px solid var(--idle); border-right: 0 }
 .stage li:last-child::after { margin-left: 8px } .stage:last-child li:last-child::after { content: none }
 .fixed { background: var(--faint); border: 1px solid var(--idle) }
-.block { background: #cfe6f7; color: #10202c } .k5 { background: #6db6e6 } .k7, .own { background: #075c91; color: #fff }
+.block { background: #cfe6f7; color: #10202c } .k5 { background: #6db6e6 }
+.k7, .own { background: #075c91; color: #fff }
 .stage .zero { min-width: 0; padding: 4px 2px; border: 1px dashed var(--idle); color: var(--soft) }
 .zero span { writing-mode: vertical-rl }
 .gates { grid-template-columns: repeat(auto-fill, minmax(min(100%, 205px), 1fr)) }
