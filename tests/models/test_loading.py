@@ -93,6 +93,21 @@ def test_a_file_that_is_no_config_is_refused(tmp_path, content, message):
         zoo.create_model(tmp_path / "config.json")
 
 
+def test_the_size_limit_holds_for_a_model_that_needs_real_tensors(tmp_path, monkeypatch):
+    def create(*_, **__):
+        return torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(int(torch.tensor(3000)))))
+
+    zoo.save_model(zoo.create_model("timm/test_vit"), tmp_path)
+    monkeypatch.setattr("timm.create_model", create)
+    with pytest.raises(zoo.InputError, match="weight tensors"):
+        zoo.create_model(tmp_path)
+
+
+def test_a_null_option_takes_its_default(saved):
+    edit(saved[1] / "config.json", "model_args.bn_eps", None)
+    assert zoo.create_model(saved[1]).bn_eps == 1e-3
+
+
 def test_a_runs_folder_points_to_its_model(tmp_path):
     zoo.save_model(tiny(), tmp_path / "model")
     with pytest.raises(zoo.InputError, match=r"did you mean .*model\?"):

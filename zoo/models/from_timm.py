@@ -57,13 +57,15 @@ def check_size(name: str, num_classes: int, options: dict[str, Any]) -> None:
     """Refuses an absurd model before any memory is taken. Only timm knows what its options mean, so we ask it."""
     options = {key: value for key, value in options.items() if key not in ("drop_rate", "dropout", "seed")}
     what = f"{name} with num_classes={num_classes} and model_args {show(options)}"
-    try:
-        with _size_limit(what), torch.device("meta"):
-            timm.create_model(name, num_classes=num_classes, **options)
-    except InputError:
-        raise
-    except Exception:  # A wrong option, or a model that needs real tensors. The real build tells which.
-        return
+    for device in ("meta", "cpu"):  # A model that needs real tensors is stopped when it reaches the limit.
+        try:
+            with _size_limit(what), torch.device(device):
+                timm.create_model(name, num_classes=num_classes, **options)
+            return
+        except InputError:
+            raise
+        except Exception:  # If it is a wrong option, the real build reports it.
+            continue
 
 
 def timm_model(

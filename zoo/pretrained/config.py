@@ -91,7 +91,7 @@ def parse_config(values: dict[str, Any]) -> Config:
 
     args = fields.child("model_args", required=False)
     args.expect(num_classes=num_classes, in_chans=cfg["input_size"][0])
-    options = {key: value for key, value in args.values.items() if key not in ("num_classes", "in_chans")}
+    options = {k: v for k, v in args.values.items() if v is not None and k not in ("num_classes", "in_chans")}
     # model_args are in timm's terms, where drop_rate is the classifier's dropout.
     if options.pop("drop_rate", None) is not None:
         options["dropout"] = args.get("drop_rate", rate)
