@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import router
+from router import Choice, Router
 from zoo.errors import InputError
 from zoo.models.budget import best_within, total
 from zoo.models.checks import number, show
@@ -26,15 +26,15 @@ class Output(NamedTuple):
 class Searchable(nn.Module):
     """A path is a list with one candidate's index for each of `choices()`. Costs are in `cost_unit`."""
 
-    router: router.Router
+    router: Router
     cost_unit = "MMACs"
     fixed_cost = 0.0
     target_ms: float | None = None
     latency_loss = "budget"
     latency_weight = LATENCY_LOSSES["budget"]
 
-    def choices(self) -> dict[str, router.Choice]:
-        return {name: module for name, module in self.named_modules() if isinstance(module, router.Choice)}
+    def choices(self) -> dict[str, Choice]:
+        return {name: module for name, module in self.named_modules() if isinstance(module, Choice)}
 
     def labels(self) -> dict[str, list[str]]:
         """For people: each choice's name, and its candidates'."""

@@ -106,7 +106,10 @@ class Space:
         start = 2 if self.first else 1
         stop = start + len(self.slots)
         rows = [
-            [b and Layer.of_block(b, like.in_size, like.in_width, f"{slot.name}, {label(b)}") for b in slot.candidates]
+            [
+                Layer.of_block(block, like.in_size, like.in_width, f"{slot.name}, {label(block)}") if block else None
+                for block in slot.candidates
+            ]
             for slot, like in zip(self.slots, outline[start:stop], strict=True)
         ]
         return outline[:start] + outline[stop:], rows

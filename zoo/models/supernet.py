@@ -53,6 +53,21 @@ class Supernet(MBConvNetwork, Searchable):
         if hasattr(self, "latency_table") and self.cost_unit != "ms":  # A measured table knows only the old one.
             self.price(self.latency_table)
 
+    @torch.no_grad()
+    def align(self) -> None:
+        """Makes all paths of a fresh supernet compute the same function, from which each can then depart.
+
+        Otherwise every step meets unrelated features, and a short search is over before the network has learnt.
+        """
+        for choice in self.choices().values():
+            blocks = [candidate for candidate in choice.candidates if isinstance(candidate, MBConv)]
+            for block in blocks:
+                if block.residual:
+                    block.get_parameter("project.bn.weight").zero_()
+                else:
+                    alike = [other for other in blocks if type(other.expand) is type(block.expand)]
+                    _embed(min(alike, key=lambda other: other.get_parameter("depthwise.conv.weight").numel()), block)
+
     def labels(self) -> dict[str, list[str]]:
         return {slot.name: [label(block) for block in slot.candidates] for slot in self.space.slots}
 
@@ -83,6 +98,19 @@ class Supernet(MBConvNetwork, Searchable):
         if self.target_ms is not None:
             options["target_ms"] = self.target_ms
         return options | {"latency_loss": self.latency_loss, "latency_weight": self.latency_weight}
+
+
+def _embed(small: MBConv, block: MBConv) -> None:
+    """Gives a block the function of one with fewer channels or a smaller kernel. What is extra starts unheard."""
+    if small is block:
+        return
+    old, new = dict(small.named_parameters()), dict(block.named_parameters())
+    mid, _, kernel, _ = old["depthwise.conv.weight"].shape
+    if "expand.conv.weight" in old:
+        new["expand.conv.weight"][:mid] = old["expand.conv.weight"]
+    margin = (new["depthwise.conv.weight"].shape[-1] - kernel) // 2
+    new["depthwise.conv.weight"][:mid] = nn.functional.pad(old["depthwise.conv.weight"], [margin] * 4)
+    new["project.conv.weight"].zero_()[:, :mid] = old["project.conv.weight"]
 
 
 def proxyless(

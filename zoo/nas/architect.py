@@ -15,6 +15,7 @@ from zoo.training.wrapped import Wrapped
 SAMPLES = 10  # Networks in one REINFORCE update.
 _COST_EXPONENT = 0.1
 _BASELINE_DECAY = 0.99
+_GENTLE = 40  # A search with fewer updates to sharpen in is sharpened less, or steering could not keep up.
 _SNAPSHOTS = 100  # Of the probabilities, in one search's metrics.
 
 
@@ -40,6 +41,7 @@ class Architect:
         self._stepper = Stepper(optimizer, device, fp16)
         self._baseline: Tensor | None = None
         self._updates = phase.steps // settings.arch_every
+        self._sharpening = self._updates * 2 // 3  # The last ones.
 
     def step(self, step: int, images: Tensor, labels: Tensor) -> dict[str, Any]:
         settings = self._context.settings
@@ -51,9 +53,22 @@ class Architect:
                 metrics = self._wrapped.accumulate(images, labels, self._loss, self._stepper, hold_route=False)
             row = {"arch_loss": metrics["loss"]}
         row["arch_skipped"] = self._stepper.step()
-        if (self._updates - 1 - step // settings.arch_every) % -(-self._updates // _SNAPSHOTS) == 0:
+        left = self._updates - 1 - step // settings.arch_every
+        if left < self._sharpening and settings.sharpen > 1:
+            self._sharpen(settings.sharpen ** (1 / max(self._sharpening, _GENTLE)))
+        if left % -(-self._updates // _SNAPSHOTS) == 0:
             row["probabilities"] = probabilities(self._model)
         return row
+
+    @torch.no_grad()
+    def _sharpen(self, factor: float) -> None:
+        """Makes the choices decide while the latency loss can still answer.
+
+        Left soft, they meet the budget only on average: six candidates at 0.1 each lose to a zero at 0.4, and the
+        likeliest network is then far cheaper than the one that the search has been steering.
+        """
+        for choice in self._choices.values():
+            choice.logits.sub_(choice.logits.max()).mul_(factor)
 
     def _loss(self, output: Output, labels: Tensor) -> Tensor:
         smoothing = self._context.settings.label_smoothing

@@ -72,10 +72,17 @@ def resumed(saved: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Setting
     changes = []
     for name, value in given.items():
         if name not in _UNSAVED and value != (old := getattr(before, name)) and not _same_path(old, value):
-            changes.append(f"{flag(name)} was {'not set' if old is None else old} and is now {value}")
+            changes.append(_difference(flag(name), old, value))
             if name not in _FREE:
                 raise InputError(f"cannot resume: {changes[-1]}. Leave it as it was, or give another --output folder.")
     return Settings(**(asdict(before) | dict(given))), changes
+
+
+def _difference(name: str, old: Any, new: Any) -> str:
+    if isinstance(old, dict) and isinstance(new, dict):
+        key = next(key for key in new if old.get(key) != new[key])
+        return _difference(f"{name}'s {key}", old.get(key), new[key])
+    return f"{name} was {'not set' if old is None else old} and is now {new}"
 
 
 def _same_path(old: object, new: object) -> bool:

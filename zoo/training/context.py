@@ -59,7 +59,7 @@ class Context:
         """This rank's share of each global batch, or the `whole` of it. `plain` leaves RandAugment out."""
         settings = self.settings
         augment = Augment(settings.crop, settings.flip, None if plain else settings.rand_augment)
-        order = {"batch_size": settings.batch_size, "seed": self.seed_for(purpose), "start": start}
+        order: dict[str, Any] = {"batch_size": settings.batch_size, "seed": self.seed_for(purpose), "start": start}
         return train_batches(self.data, split, augment=augment, **order, **self._loading(whole))
 
     def scoring(self, split: Split, whole: bool = False) -> Iterator[Batch]:

@@ -113,7 +113,7 @@ class Loop:
             raise
 
     def _validate(self, learner: Any) -> None:
-        progress, values = self.progress, {}
+        progress, values = self.progress, Row()
         self._log()
         scores = {
             name: score(self._context, model, self._context.data.val) for name, model in learner.contenders().items()

@@ -24,7 +24,7 @@ def make_optimizer(model: nn.Module, settings: Settings, lr: float) -> Optimizer
     if name not in known:
         raise InputError(f"--optimizer {name} is none that the trainer takes from timm{suggest(name, known)}")
     logits = {id(module.logits) for module in model.modules() if isinstance(module, router.Choice)}
-    spared = getattr(model, "no_weight_decay", set)()
+    spared: set[str] = getattr(model, "no_weight_decay", set)()
     groups: list[dict[str, Any]] = [{"params": [], "weight_decay": decay} for decay in (settings.weight_decay, 0.0)]
     for key, parameter in model.named_parameters():
         if parameter.requires_grad and id(parameter) not in logits:
@@ -78,7 +78,7 @@ class Stepper:
         if not active:
             return torch.zeros((), dtype=torch.bool, device=self._device)
         self._scaler.unscale_(self.optimizer)
-        norm = nn.utils.get_total_norm([p.grad for p in active], foreach=True)  # type: ignore[misc]
+        norm = nn.utils.get_total_norm([p.grad for p in active], foreach=True)
         skipped = ~norm.isfinite()
         if self._clip is not None:
             nn.utils.clip_grads_with_norm_(active, self._clip, norm, foreach=True)

@@ -98,6 +98,8 @@ def build_model(settings: Settings, kind: Kind, data: Data) -> tuple[Any, Settin
         dropout=settings.dropout,
         space=settings.space,
     )
+    if isinstance(model, Supernet) and not kind.trained:
+        model.align()
     return model, settings
 
 
@@ -149,7 +151,7 @@ def price(model: Searchable, settings: Settings, data: Data, world: World, saved
             model.measure((data.channels, data.image_size, data.image_size), setup)
         return
     assert isinstance(model, Supernet)
-    given = settings.latency_table or ("macs" if settings.target_macs else model.latency_table)
+    given: Any = settings.latency_table or ("macs" if settings.target_macs else model.latency_table)
     if saved or given:
         model.price(open_table(saved["costs"] if saved else given))
     else:
@@ -160,7 +162,7 @@ def price(model: Searchable, settings: Settings, data: Data, world: World, saved
 def stored_costs(model: Any) -> Any:
     if isinstance(model, Custom):
         return model.fixed_cost, model.costs()
-    return model.latency_table.to_dict() if isinstance(model, Supernet) else None
+    return None if getattr(model, "latency_table", None) is None else model.latency_table.to_dict()
 
 
 def set_budget(model: Searchable, settings: Settings) -> Settings:

@@ -118,6 +118,7 @@ class Settings:
     warmup_epochs: Any = _search(float, None, "epochs before the architecture moves [a quarter]", rare=True)
     search_lr: Any = _search(float, None, "the weights' rate after those [by --lr]", _POSITIVE, rare=True)
     arch_lr: Any = _search(float, None, "the architecture's rate [by the run's length]", _POSITIVE, rare=True)
+    sharpen: Any = _search(float, None, "how much the logits are scaled up as the search ends", (1, 1e3), rare=True)
     arch_every: int = _search(int, 5, "weight steps for each architecture step", _COUNT, rare=True)
     population: int = _search(int, 16, "networks in each generation of evolution", (2, 10**4), rare=True)
     generations: int = _search(int, 6, "generations of evolution", (1, 10**4), rare=True)

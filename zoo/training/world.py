@@ -1,7 +1,9 @@
 """The ranks of a job, and how they fail and stop together."""
 
 import os
+import secrets
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,6 +16,7 @@ from torch import Tensor
 from zoo.errors import InputError
 
 T = TypeVar("T")
+_JOIN = timedelta(minutes=30)
 _SETUP = timedelta(hours=3)  # A rank may have a data set to download or to list.
 
 
@@ -37,13 +40,36 @@ def gpus_for(device: str) -> int:
     return count
 
 
+def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """An empty corner of the launcher's store, which after a restart still holds the dead ranks' addresses.
+
+    The restart count cannot name it, since each machine counts its own. So rank 0 picks a name, and answers each
+    rank under a word that the rank has just made up.
+    """
+    word = secrets.token_hex(8)
+    if rank:
+        store.set(f"zoo/asks/{rank}", word)
+        word = store.get(f"zoo/answer/{word}").decode()
+        store.set(f"zoo/{word}/heard/{rank}", "")
+    waiting, deadline = [] if rank else list(range(1, size)), time.monotonic() + _JOIN.total_seconds()
+    while waiting := [other for other in waiting if not store.check([f"zoo/{word}/heard/{other}"])]:
+        if time.monotonic() > deadline:
+            raise InputError(f"rank {waiting[0]} has not joined the job in {_JOIN.total_seconds():g} s")
+        for other in waiting:
+            if store.check([f"zoo/asks/{other}"]):
+                store.set(f"zoo/answer/{store.get(f'zoo/asks/{other}').decode()}", word)
+        time.sleep(0.01)
+    return dist.PrefixStore(f"zoo/{word}", store)
+
+
 class World:
     """Hosts talk over gloo, so that no device waits for them. Gradients have a `group` of their own."""
 
     def __init__(self) -> None:
         self._owns_group = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
         if self._owns_group:
-            dist.init_process_group("gloo", timeout=_SETUP)
+            store, rank, size = next(dist.rendezvous("env://", timeout=_JOIN))
+            dist.init_process_group("gloo", timeout=_SETUP, store=_fresh(store, rank, size), rank=rank, world_size=size)
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))

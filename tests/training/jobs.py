@@ -1,0 +1,158 @@
+"""Runs `zoo train` in real processes, and reads what it leaves."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tests.ranks import CONTEXT
+
+ROOT = Path(__file__).parents[2]
+SPACE = "{widths: [8], depths: [3], strides: [2], kernels: [3, 5], expansions: [2], stem: 8, first: 8, head: 16}"
+SMALL = ["--image-size", 12, "--batch-size", 12, "--workers", 0, "--device", "cpu"]
+SEARCH = [*SMALL, "--space", SPACE, "--latency-table", "macs", "--epochs", 2, "--finetune-epochs", 2, "--arch-every", 2]
+FIXED = [*SMALL, "--model", "sd_resnet20", "--epochs", 2]
+
+
+def write_shapes(folder, counts=(("train", 30), ("val", 5), ("test", 4))):
+    """Three classes of noisy stripes: across, down, and none."""
+    generator = np.random.default_rng(0)
+    stripes = np.tile(np.array([60, 60, -60, -60] * 3), (12, 1))
+    for split, count in counts:
+        for name, pattern in (("across", stripes.T), ("down", stripes), ("plain", 0)):
+            (folder / split / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = np.clip(128 + pattern + generator.normal(0, 30, (12, 12)), 0, 255)
+                Image.fromarray(pixels.astype(np.uint8)).save(folder / split / name / f"{index}.png")
+    return folder
+
+
+def train_here(*flags):
+    """In the test's own process, on one rank."""
+    from zoo.cli import main
+
+    return main(["train", "--nproc", "1", *map(str, flags)])
+
+
+def rows(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def weights(folder):
+    return (folder / "model" / "model.safetensors").read_bytes()
+
+
+def saved_steps(folder):
+    return sorted(int(path.stem[5:]) for path in folder.glob("checkpoints/step-*.pt"))
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+
+
+def processes(mark):
+    """The live processes that hold the file `mark` open, as a job's processes hold its log."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(entry / "fd" / "1") == str(mark):
+                found.append(int(entry.name))
+    return sorted(found)
+
+
+def _job_main(flags, folder, log, patch):
+    os.setsid()
+    os.chdir(folder)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for number in (1, 2):
+        os.dup2(descriptor, number)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    import torch
+
+    from zoo.cli import main
+
+    torch.set_num_threads(1)
+    if patch:
+        patch()  # The ranks are forked, so they inherit it.
+    sys.exit(main(["train", *map(str, flags)]))
+
+
+class Job:
+    def __init__(self, flags, folder, log, patch):
+        self.log = log
+        self.process = CONTEXT.Process(target=_job_main, args=(flags, folder, log, patch))
+        self.process.start()
+        self.pid = self.process.pid
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def ranks(self):
+        return [pid for pid in processes(self.log) if pid != self.pid]
+
+    def wait(self, seconds=120):
+        self.process.join(seconds)
+        assert self.process.exitcode is not None, f"still running after {seconds} s:\n{self.output}"
+        return self.process.exitcode
+
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
+
+
+class Jobs:
+    def __init__(self, folder):
+        self.folder, self.started = folder, []
+
+    def start(self, *flags, nproc=2, patch=None):
+        log = self.folder / f"job{len(self.started)}.log"
+        self.started.append(Job(["--nproc", nproc, *flags], self.folder, log, patch))
+        return self.started[-1]
+
+    def run(self, *flags, code=0, **options):
+        job = self.start(*flags, **options)
+        assert job.wait() == code, job.output
+        assert "Traceback" not in job.output, job.output
+        return job.output
+
+    def kill_all(self):
+        for job in self.started:
+            job.kill()
+
+
+def before_step(step, action):
+    """For a patch: calls `action()` when a rank is about to take the run's `step`-th step since it started."""
+    from zoo.nas.evolution import Evolution
+    from zoo.training.learner import Learner
+
+    taken = [0]
+    for kind in (Learner, Evolution):
+
+        def counted(self, at, original=kind.step):
+            taken[0] += 1
+            if taken[0] == step:
+                action()
+            return original(self, at)
+
+        kind.step = counted
