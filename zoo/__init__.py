@@ -5,6 +5,7 @@ from zoo.errors import InputError
 from zoo.factory import create_model
 from zoo.models.registry import list_models
 from zoo.models.space import Space
+from zoo.nas.library import search
 from zoo.pretrained.save import save_model, save_proxylessnas
 from zoo.timm_entry import register_with_timm as _register_with_timm
 
@@ -17,6 +18,7 @@ __all__ = [
     "register_block",
     "save_model",
     "save_proxylessnas",
+    "search",
 ]
 
 _register_with_timm()

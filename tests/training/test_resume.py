@@ -2,12 +2,12 @@
 
 import io
 import os
-import zipfile
-from ast import literal_eval
 import random
 import shutil
 import signal
 import time
+import zipfile
+from ast import literal_eval
 from functools import partial
 
 import pytest
@@ -133,7 +133,10 @@ def test_other_ranks_continue_with_the_same_routes_and_global_batches(jobs, shap
     before, after = global_steps(tmp_path / "two", 2), global_steps(tmp_path / "three", 3)
     assert before and after and before + after == global_steps(tmp_path / "one", 1)
     assert len({tuple(route) for route, _ in after}) > 1
-    assert (summary(tmp_path / "moved")["world_size"], summary(tmp_path / "moved")["resumed_from_step"]) == (3, len(before))
+    assert (summary(tmp_path / "moved")["world_size"], summary(tmp_path / "moved")["resumed_from_step"]) == (
+        3,
+        len(before),
+    )
 
 
 @pytest.fixture(scope="module")

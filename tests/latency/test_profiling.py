@@ -1,0 +1,93 @@
+"""Nothing here asserts a real time: how well a table predicts is `benchmarks/latency_prediction.py`."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from tests.latency.test_tables import SPACE, TIMES, costs
+from zoo.cli import main
+from zoo.latency import Setup, measure, open_table, profile
+from zoo.latency.calibration import calibrate
+from zoo.latency.statistic import summarise
+from zoo.latency.timing import interleave
+
+PROFILE = ["profile", "--space", json.dumps(SPACE), "--image-size", "16", "--num-classes", "5", "--seconds", "0.05"]
+SETUPS = [("cpu", "torch"), ("cpu", "onnxruntime"), pytest.param("cuda", "torch", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize(("device", "runtime"), SETUPS)
+def test_profile_records_every_layer_with_its_spread_setup_and_hardware(device, runtime, tmp_path):
+    path = tmp_path / "table.json"
+    flags = ["--device", device, "--runtime", runtime, "--batch-size", "3", "--threads", "2"]
+    assert main([*PROFILE, *flags, "--output", str(path)]) == 0
+    stored = json.loads(path.read_text())
+    assert stored["entries"].keys() == TIMES.keys()
+    assert all(entry["ms"] > 0 and entry["spread"] >= 0 for entry in stored["entries"].values())
+    assert stored["setup"] == {"device": device, "runtime": runtime, "batch_size": 3, "threads": 2}
+    assert {"cpu", runtime} <= stored["hardware"].keys()
+    assert stored["calibration"]["networks"] == 16
+    assert open_table(path).to_dict() == stored
+    assert [len(row) for row in costs(path)[1]] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "exists"),
+        (["--force", "--device", "cuda:99"], "cannot time on cuda:99"),
+        (["--force", "--threads", "0"], "threads"),
+        (["--force", "--runtime", "onnxruntime", "--device", "cuda"], "CPU only"),
+    ],
+)
+def test_a_refused_profile_keeps_the_table_that_was_there(flags, message, tmp_path, capsys):
+    (path := tmp_path / "table.json").write_text("mine")
+    assert main([*PROFILE, "--output", str(path), *flags]) == 2
+    assert message in capsys.readouterr().err
+    assert path.read_text() == "mine"
+
+
+def test_timing_leaves_the_process_and_the_model_as_they_were():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4))
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
+    profile(SPACE, 16, 3, 5, Setup(threads=threads + 1), seconds=0)
+    assert measure(model, (3, 8, 8), seconds=0) > 0
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.get_num_threads() == threads
+    assert model.training
+    assert model[1].num_batches_tracked == 0
+
+
+def test_repeats_follow_a_warm_up_and_come_in_changing_orders():
+    calls = []
+    chains = [(None, [(name, lambda _, name=name: calls.append(name))]) for name in "abcde"]
+    names = [name for name, _ in interleave(lambda _: chains, Setup(), 0)]
+    rounds = [tuple(names[at : at + 5]) for at in range(0, len(names), 5)]
+    assert all(sorted(one) == list("abcde") for one in rounds)
+    assert len(set(rounds)) > 1
+    assert calls[:5] == list("abcde")
+    assert len(calls) == 5 + 2 * len(names)
+
+
+def test_slow_spells_of_the_machine_bias_no_candidate():
+    truth, draws, samples = {name: 1 + name / 4 for name in range(12)}, random.Random(0), []
+    for _ in range(30):
+        for name in draws.sample(list(truth), len(truth)):
+            slow = len(samples) // 25 % 2
+            samples.append((name, truth[name] * (1 + slow) * draws.uniform(1, 1.01)))
+    found = summarise(samples)
+    assert {name: entry.ms for name, entry in found.items()} == pytest.approx(truth, rel=0.02)
+    medians = {name: np.median([ms for who, ms in samples if who == name]) for name in truth}
+    assert medians != pytest.approx(truth, rel=0.2)  # The plain statistic is fooled by the same samples.
+
+
+def test_calibration_predicts_networks_that_it_did_not_see():
+    draws = random.Random(0)
+    networks = [[draws.uniform(0.1, 2) for _ in range(draws.randint(4, 20))] for _ in range(40)]
+    wholes = [0.8 * sum(times) + 0.1 * len(times) + 2 for times in networks]
+    fit = calibrate(networks[:16], wholes[:16])
+    predicted = [fit.scale * sum(times) + fit.per_layer * len(times) + fit.overhead for times in networks[16:]]
+    assert predicted == pytest.approx(wholes[16:], rel=0.02)
+    assert fit.error < 0.01

@@ -1,0 +1,137 @@
+"""Whole searches, small enough to take seconds."""
+
+import functools
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import router
+import zoo
+from tests.ranks import run_cases
+from tests.training.jobs import SMALL, rows, summary, train_here
+from zoo.nas.architect import reinforce_gradient
+
+ESTIMATORS = ["full", "two-path", "reinforce", "evolution"]
+SPACE = "{widths: [8], depths: [5], strides: [1], kernels: [3, 7], expansions: [2, 6], stem: 8, first: 8, head: 16}"
+STEER = [*SMALL, "--space", SPACE, "--latency-table", "macs", "--finetune-epochs", 0, "--arch-every", 1]
+
+
+class Stripes(nn.Module):
+    """How much neighbours differ, down and across. Left with one direction or none, two classes look alike."""
+
+    def __init__(self, down, across):
+        super().__init__()
+        self.register_buffer("mask", torch.tensor([down, across], dtype=torch.float32))
+
+    def forward(self, x):
+        return torch.stack([x.diff(2, dim).abs().mean((1, 2, 3)) for dim in (2, 3)], 1) * self.mask
+
+
+def toy(costs=(1, 1, 1, 1)):
+    """Only candidate 2 can tell the three classes apart."""
+    torch.manual_seed(0)
+    choice = router.Choice([Stripes(0, 0), Stripes(1, 0), Stripes(1, 1), Stripes(0, 1)], costs)
+    return nn.Sequential(choice, nn.BatchNorm1d(2), nn.Linear(2, 3))
+
+
+def search_toy(data, folder, costs=(1, 1, 1, 1), **settings):
+    settings = {"epochs": 14, "finetune_epochs": 4, "arch_every": 1, "lr": 0.05, "batch_size": 12} | settings
+    return zoo.search(toy(costs), data, output=folder, image_size=12, workers=0, device="cpu", crop=False, **settings)
+
+
+def search_on_a_rank(data, folder, estimator):
+    seen = []
+    hook = nn.modules.module.register_module_forward_hook(
+        lambda module, *_: seen.append(module.logits.tolist()) if isinstance(module, router.Choice) else None
+    )
+    result = search_toy(data, folder, estimator=estimator, quiet=True)
+    hook.remove()
+    return result.summary, result.model[0].mask.tolist(), seen
+
+
+@pytest.fixture(scope="module")
+def toy_searches(shapes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy")
+    return run_cases({name: functools.partial(search_on_a_rank, shapes, folder / name, name) for name in ESTIMATORS})
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_every_estimator_finds_the_only_candidate_that_can_solve_the_task(toy_searches, estimator):
+    for found, mask, _ in toy_searches[estimator]:
+        assert (found["path"], mask, found["world_size"]) == ([2], [1, 1], 2)
+        assert found["accuracy"] == 1
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS[:3])
+def test_the_logits_are_identical_on_all_ranks_at_every_step(toy_searches, estimator):
+    first, second = ([tuple(logits) for logits in seen] for *_, seen in toy_searches[estimator])
+    assert list(dict.fromkeys(first)) == list(dict.fromkeys(second))
+    assert len(set(first)) > 20
+
+
+def test_the_reinforce_gradient_is_that_of_its_objective():
+    logits, advantages = torch.randn(5, dtype=torch.float64, requires_grad=True), torch.randn(10, dtype=torch.float64)
+    drawn = [0, 3, 3, 1, 4, 4, 4, 0, 2, 3]
+    (-advantages * logits.log_softmax(0)[drawn]).mean().backward()
+    torch.testing.assert_close(reinforce_gradient(logits.detach(), drawn, advantages), logits.grad)
+
+
+def test_a_budget_keeps_evolution_from_the_best_candidate(shapes, tmp_path):
+    result = search_toy(shapes, tmp_path, (1, 2, 9, 3), estimator="evolution", target_ms=2.5)
+    assert (result.summary["path"], result.summary["predicted_ms"]) == ([1], 2)
+
+
+def test_choices_without_costs_are_timed_and_the_result_is_stored(shapes, tmp_path):
+    result = search_toy(shapes, tmp_path, None, epochs=2, finetune_epochs=1)
+    assert 0 < result.summary["predicted_ms"] <= result.summary["target_ms"]
+    assert not any(isinstance(module, router.Choice) for module in result.model.modules())
+    assert json.loads((result.folder / "summary.json").read_text()) == result.summary
+    assert (result.folder / "model" / "model.safetensors").is_file()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [(nn.Linear(2, 3), "nothing to search"), (router.attach(toy()), "before router.attach"), (toy()[:2], "logits")],
+)
+def test_a_model_that_cannot_be_searched_is_refused(model, message, shapes, tmp_path):
+    with pytest.raises(zoo.InputError, match=message):
+        zoo.search(model, shapes, output=tmp_path / "run", batch_size=12)
+    assert not (tmp_path / "run").exists()
+
+
+def budget_at(share):
+    cheapest, dearest = zoo.create_model(
+        "proxyless", num_classes=3, in_chans=1, space=SPACE, image_size=12
+    ).cost_range()
+    return cheapest + share * (dearest - cheapest)
+
+
+@pytest.mark.parametrize("share", [0.15, 0.5, 0.8])
+def test_the_default_loss_steers_the_expected_cost_to_the_budget(share, shapes, tmp_path):
+    target = budget_at(share)
+    assert train_here(*STEER, "--data", shapes, "--output", tmp_path, "--epochs", 14, "--target-macs", target) == 0
+    found = summary(tmp_path)
+    assert found["expected_macs"] == pytest.approx(target, rel=0.1)
+    assert found["predicted_macs"] <= target
+
+
+def test_a_larger_latency_weight_finds_a_faster_network_and_a_collapse_is_told(shapes, tmp_path, capsys):
+    found, warned = [], []
+    for weight in (0, 10):
+        flags = ["--latency-loss", "linear", "--latency-weight", weight, "--target-macs", budget_at(1), "--epochs", 6]
+        assert train_here(*STEER, *flags, "--data", shapes, "--output", tmp_path / str(weight)) == 0
+        found.append(summary(tmp_path / str(weight))["predicted_macs"])
+        warned.append("has collapsed" in capsys.readouterr().err)
+    assert found[1] < found[0] / 2
+    assert warned == [False, True]
+
+
+def test_the_architecture_waits_for_the_warm_up(shapes, tmp_path):
+    assert train_here(*STEER, "--data", shapes, "--output", tmp_path, "--epochs", 2, "--warmup-epochs", 1) == 0
+    costs = {
+        phase: {r["expected_cost"] for r in rows(tmp_path) if r["phase"] == phase} for phase in ("warmup", "search")
+    }
+    assert len(costs["warmup"]) == 1
+    assert len(costs["search"]) > 3
