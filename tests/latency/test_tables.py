@@ -173,5 +173,5 @@ def test_the_published_table_prices_the_papers_space():
     body = PUBLISHED.read_bytes()
     assert f"git-sha1:{hashlib.sha1(b'blob %d%c' % (len(body), 0) + body).hexdigest()}" == authors.PUBLISHED_HASH
     model = zoo.create_model("proxyless", latency_table=PUBLISHED)
-    expected = float(model.router.expected_cost()) + model.fixed_cost
+    expected = model.router.expected_cost().item() + model.fixed_cost
     assert (*model.cost_range(), expected) == pytest.approx((29.609, 191.030, 113.988), abs=1e-3)

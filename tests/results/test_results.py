@@ -119,7 +119,7 @@ def test_predict_gives_the_models_probabilities_and_goes_on_past_a_bad_file(fini
     bad, *images = json.loads(printed.out)["images"]
     assert "error" in bad
     assert "bad.jpg" in printed.err
-    for image, shares in zip(images, plain_logits(finished / "model", files).softmax(1), strict=True):
+    for image, shares in zip(images, plain_logits(finished / "model", files).softmax(1).numpy(), strict=True):
         assert [guess["probability"] for guess in image["top"]] == pytest.approx(sorted(shares)[::-1], abs=1e-4)
         assert image["top"][0]["label"] == summary(finished)["classes"][shares.argmax()]
 

@@ -174,7 +174,8 @@ def test_bad_arguments_are_named(message):
 def test_router_imports_nothing_beyond_torch_and_the_standard_library():
     code = (
         "import sys, torch; before = set(sys.modules); import router; "
-        "print(sorted({name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {'torch'}))"
+        "new = {name.split('.')[0] for name in set(sys.modules) - before}; "
+        "print(sorted(new - sys.stdlib_module_names - {'torch'}))"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=Path(router.__file__).parents[1])
     assert printed.strip() == "['router']"

@@ -86,7 +86,7 @@ def test_torchrun_restarts_a_job_that_lost_a_rank(shapes, tmp_path):
 
 
 def poison(steps, how):
-    """On one rank alone; for images the first, whose statistics the others take. Also stores the model after each step, on both ranks."""
+    """On one rank alone: for images the first, whose statistics the others take. Stores each step's model."""
     accumulate, step, taken = Wrapped.accumulate, Learner.step, [0]
 
     def poisoned(self, images, targets, loss_of, *args, **kwargs):
@@ -175,7 +175,9 @@ def test_ranks_that_disagree_write_no_checkpoint(jobs, shapes):
 
 
 def damage_after_the_start(path):
-    before_step(1, lambda: path.write_bytes(b"not an image"))
+    """With its size kept: a file of another size is other data, which a resumed run refuses."""
+    rubbish = b"x" * path.stat().st_size
+    before_step(1, lambda: path.write_bytes(rubbish))
 
 
 @pytest.mark.parametrize("name", ["train/down/7.png", "val/plain/4.png", "test/plain/3.png"])

@@ -49,7 +49,7 @@ def exporting(module: nn.Module, form: str) -> Iterator[None]:
 
 
 def traceable(module: nn.Module, args: Sequence[Any]) -> nn.Module:
-    """torch.export refuses the gates' code, which is hidden from the compiler. So record the operations that it runs."""
+    """torch.export refuses the gates' code, which is hidden from the compiler. So record the operations it runs."""
     if not any(isinstance(part, router.Skip | router.Gate | router.Choice) for part in module.modules()):
         return module
     from torch.fx.experimental.proxy_tensor import make_fx

@@ -25,7 +25,7 @@ def _front_chart(title: str, x_name: str, points: Sequence[Point], own: Point | 
 
 def _table(summary: dict[str, Any], exports: Sequence[Export]) -> Html:
     unit, setup = summary["cost_unit"], summary["measured_with"]
-    own = [cost(summary, "target"), cost(summary, "predicted"), summary["measured_ms"], setup]
+    own = cost(summary, "target"), cost(summary, "predicted"), summary["measured_ms"], setup
     rows = [
         (e.folder, e.target, e.predicted, e.measured_ms, e.measured_with, e.val_accuracy, e.parameters) for e in exports
     ]
