@@ -113,7 +113,7 @@ class Engine:
         if not mode.trains_weights:
             self._frozen = self.freeze(module)
             private.after_backward(self.thaw)
-        if mode.trains_logits:
+        if mode.trains_logits and not self.logits.has_optimizer:  # They may be stepped by hand, through `.data`.
             self.logits.forget()
 
     def thaw(self) -> None:

@@ -35,6 +35,7 @@ class HostLogits:
         self._stamps: list[object] | None = None
         self._probabilities: dict[int, list[float]] = {}
         self._pairs: dict[int, tuple[set[int], Tensor]] = {}
+        self.has_optimizer = False
 
     def probabilities(self) -> dict[int, list[float]]:
         """By gate index."""
@@ -77,6 +78,7 @@ class HostLogits:
         for choice in trained:
             if id(choice.logits) not in held:
                 continue
+            self.has_optimizer = True
             self.forget()
             if choice.index in self._pairs:
                 sampled, before = self._pairs.pop(choice.index)

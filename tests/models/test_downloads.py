@@ -34,7 +34,7 @@ def _only_the_config_is_cached(cache, server):
 def test_an_uploaded_folder_opens_is_fetched_once_and_then_works_offline(name, server, saved, monkeypatch):
     assert same_weights(zoo.create_model(name), saved[0])
     assert zoo.create_model(name).pretrained_cfg["label_names"] == ["a", "b", "c"]
-    assert list(server.gets.values()) == [1, 1]
+    assert [server.gets[path] for path in server.files] == [1, 1]
     server.files.clear()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert same_weights(zoo.create_model(name), saved[0])

@@ -43,7 +43,7 @@ def resolve(settings: Settings, per_epoch: int, searches: bool, trained: bool) -
     if settings.estimator == "evolution":
         return settings
     steers = settings.estimator != "reinforce" and settings.latency_loss in (None, "budget")
-    settings = _fill(settings, warmup_epochs=settings.epochs / 4, sharpen=8.0 if steers else 1.0)
+    settings = _fill(settings, warmup_epochs=settings.epochs / 4, sharpen=100.0 if steers else 1.0)
     if settings.warmup_epochs > settings.epochs:
         raise InputError(f"--warmup-epochs {settings.warmup_epochs:g} is more than --epochs {settings.epochs:g}")
     # Adam moves a logit by about its rate in each update, so noise alone moves it by about 1 in the whole search.

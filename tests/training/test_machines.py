@@ -1,0 +1,71 @@
+"""Two machines, as network namespaces joined by a cable, each with a folder of its own."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from .jobs import ROOT, SPACE, processes, rows, saved_steps, summary, wait_for
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True, capture_output=True, text=True, timeout=20)
+
+
+@pytest.fixture
+def hosts():
+    if not shutil.which("ip") or os.geteuid() != 0:
+        pytest.skip("network namespaces need root and iproute2")
+    names = [f"zoo-{os.getpid()}-{number}" for number in range(2)]
+    try:
+        ip("netns", "add", names[0])
+    except subprocess.CalledProcessError as error:
+        pytest.skip(f"cannot make a network namespace: {error.stderr}")
+    try:
+        ip("netns", "add", names[1])
+        ip("-n", names[0], "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", names[1])
+        for number, name in enumerate(names, 1):
+            ip("-n", name, "address", "add", f"192.0.2.{number}/24", "dev", "cable")
+            for device in ("lo", "cable"):
+                ip("-n", name, "link", "set", device, "up")
+        yield names
+    finally:
+        for name in names:
+            for pid in subprocess.run(["ip", "netns", "pids", name], capture_output=True, text=True).stdout.split():
+                os.kill(int(pid), signal.SIGKILL)
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def launch(hosts, folders):
+    launchers = []
+    for number, (host, folder) in enumerate(zip(hosts, folders, strict=True)):
+        command = ["ip", "netns", "exec", host, sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+        command += [f"--node-rank={number}", "--master-addr=192.0.2.1", ROOT / "train.py", "--config=job.yaml"]
+        with (folder / "log").open("w") as log:
+            environment = os.environ | {"GLOO_SOCKET_IFNAME": "cable", "OMP_NUM_THREADS": "1"}
+            launchers.append(subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log))
+    return launchers
+
+
+def test_a_job_on_two_machines_takes_settings_table_and_state_from_the_first(hosts, shapes, tmp_path):
+    first, second = folders = [tmp_path / "first", tmp_path / "second"]
+    for folder in folders:
+        shutil.copytree(shapes, folder / "data")
+    settings = f"data: data\nspace: {SPACE}\nbatch_size: 12\nworkers: 0\ndevice: cpu\nepochs: 6\nfinetune_epochs: 6\n"
+    (first / "job.yaml").write_text(settings + "save_every: 3\nresume: true\noutput: run\n")
+    launchers = launch(hosts, folders)
+    wait_for(lambda: max(saved_steps(first / "run"), default=0) >= 3 or launchers[0].poll() is not None, 150)
+    for pid in processes(second / "log"):
+        os.kill(pid, signal.SIGKILL)
+    assert all(launcher.wait(60) for launcher in launchers)
+    table = (first / "run" / "latency.json").read_bytes()
+    assert [launcher.wait(150) for launcher in launch(hosts, folders)] == [0, 0], (first / "log").read_text()
+    found = summary(first / "run")
+    assert found["world_size"] == 2
+    assert 3 <= found["resumed_from_step"] < found["steps"]
+    assert [row["step"] for row in rows(first / "run")] == list(range(1, found["steps"] + 1))
+    assert (first / "run" / "latency.json").read_bytes() == table
+    assert {path.name for path in second.iterdir()} == {"data", "log"}
