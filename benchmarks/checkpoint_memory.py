@@ -6,6 +6,7 @@ The figure is the allocator's peak above the weights and the batch. It includes 
 """
 
 import argparse
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,7 @@ def peak_bytes(step: Callable[[], None], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs each start and stop.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step()
     results: Any = profiler.profiler

@@ -167,10 +167,13 @@ class Scope:
 
     def _idle_tensors(self) -> list[Tensor]:
         tensors: list[Tensor] = []
+        known = {} if self.forward.stock is None else self.forward.stock.idle_parameters
         for gate, way, inputs in self._idle:
-            parts = [part for other, branch in enumerate(gate.branches()) if other != way for part in branch]
-            tensors += private.parameters_of(part for part in parts if isinstance(part, nn.Module))
-            tensors += [part for part in parts if isinstance(part, Tensor)] + tensors_in(inputs)
+            if (gate, way) not in known:
+                parts = [part for other, branch in enumerate(gate.branches()) if other != way for part in branch]
+                known[gate, way] = private.parameters_of(part for part in parts if isinstance(part, nn.Module))
+                known[gate, way] += [part for part in parts if isinstance(part, Tensor)]
+            tensors += known[gate, way] + tensors_in(inputs)
         # The outermost scope ties all logits, whether their gates ran or not.
         logits = {id(choice.logits) for choice in self.engine.choices} if self.engine else set()
         return [tensor for tensor in tensors if tensor.requires_grad and id(tensor) not in logits]

@@ -15,7 +15,7 @@ from .engine import Engine
 from .errors import OutOfStepError
 from .handshake import agree, share_after_join
 from .stand_ins import make_stand_ins
-from .tie import Grads, anchor, tie
+from .tie import Grads, anchor, is_inert, tie
 
 if TYPE_CHECKING:
     from .scope import Scope
@@ -50,8 +50,11 @@ class Stock:
         self._ddp = weakref.ref(ddp)
         self._streams: weakref.WeakKeyDictionary[Engine, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._zeroed: dict[int, Tensor] = {}
+        # By gate and way. They last, since DDP itself forbids changing the parameters that it wraps.
+        self.idle_parameters: dict[tuple[nn.Module, int], list[Tensor]] = {}
         self._scheduled = self._armed = self._output_ignored = False
         self._reductions = self._suspect = 0
+        self._looks_for_unused = ddp.find_unused_parameters
         self._fills_zeros = self._tie_ran = self._outside_cost_ran = False
         private.after_join(ddp, share_after_join)
 
@@ -106,17 +109,17 @@ class Stock:
             return output
         # A gradient on the token's device keeps its node in that device's queue, behind the recomputes.
         extra = [] if token is None else [torch.zeros_like(token)]
-        on_backward = partial(self._on_backward, self._reductions, extra)
+        on_backward = partial(self._on_backward, self._reductions, extra, [is_inert(t) for t in tensors])
         return tie(output, tensors, ([] if token is None else [token]) + logits + idle, on_backward)
 
-    def _on_backward(self, reductions: int, extra: list[Tensor], grads: Grads) -> Grads:
+    def _on_backward(self, reductions: int, extra: list[Tensor], inert: list[bool], grads: Grads) -> Grads:
         if private.backward_is_whole():
             # A backward inside the wrapper's forward, as in Lightning's manual optimization, arms DDP by itself.
             if reductions < self._reductions and not self._armed and private.active_ddp() is not self._ddp():
                 raise RuntimeError(_SECOND_BACKWARD)
             self._tie_ran = True
             self._schedule()
-        self._output_ignored |= any(grad is None for grad in grads)
+        self._output_ignored |= any(grad is None and not idle for grad, idle in zip(grads, inert, strict=True))
         return [*grads, *extra]
 
     def average_after(self, cost: Tensor, logits: list[Tensor]) -> Tensor:
@@ -135,8 +138,10 @@ class Stock:
             self._zeroed.pop(id(parameter), None)
         elif parameter is not None and parameter.grad is None:
             # Left undefined on the first step, `static_graph` would never average this parameter again.
-            zeros = torch.zeros_like(parameter)
-            parameter.grad = zeros.to_sparse(1) if sparse else zeros
+            # Later, DDP zeroes its bucket by itself, which saves a tensor and a copy.
+            if sparse or self._looks_for_unused or not self._reductions:
+                zeros = torch.zeros_like(parameter)
+                parameter.grad = zeros.to_sparse(1) if sparse else zeros
             self._zeroed[id(parameter)] = parameter
             self._schedule()
 

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import router
 import zoo
+from tests.ranks import run_ranks
 from zoo.models.budget import best_within
 
 SPACE = zoo.Space(widths=[8, 12], depths=[2, 2], strides=[1, 2], kernels=[3, 5], expansions=[2, 3], stem=8, head=16)
@@ -187,3 +188,18 @@ def test_a_space_reads_from_a_file_as_people_save_it(tmp_path):
 def test_a_wrong_space_is_refused_naming_the_field(change, message):
     with pytest.raises(zoo.InputError, match=message):
         zoo.create_model("proxyless", space=SPACE.to_dict() | change)
+
+
+def reads_in_stock_weight_steps():
+    model = supernet()
+    wrapped, reads = torch.nn.parallel.DistributedDataParallel(model, static_graph=True), []
+    for _ in range(3):
+        model.zero_grad()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+            wrapped(torch.randn(4, 3, 16, 16).double()).logits.sum().backward()
+        reads.append({event.name for event in profiler.events()} & {"aten::any", "aten::zeros_like"})
+    return reads
+
+
+def test_under_stock_ddp_a_loss_that_ignores_the_latency_neither_makes_nor_reads_idle_gradients():
+    assert run_ranks(reads_in_stock_weight_steps) == [[{"aten::zeros_like"}, set(), set()]] * 2

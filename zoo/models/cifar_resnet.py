@@ -27,6 +27,17 @@ class PoolAndPad(nn.Module):
         return F.pad(F.avg_pool2d(x, 2, ceil_mode=True), (0, 0, 0, 0, 0, self.new_channels))
 
 
+class Residual(nn.Module):
+    def __init__(self, skip: router.Skip) -> None:
+        super().__init__()
+        self.skip = skip
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.skip(x)
+        # A dropped block's input has passed a ReLU already. Not in place: under stock DDP, y may share x's memory.
+        return y if y is x else y.relu()
+
+
 def _conv(in_width: int, width: int, stride: int = 1) -> nn.Conv2d:
     conv = nn.Conv2d(in_width, width, 3, stride, padding=1, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
@@ -46,8 +57,7 @@ def _block(in_width: int, width: int, stride: int, survival: float) -> nn.Module
         bn2=nn.BatchNorm2d(width),
     )
     shortcut = PoolAndPad(width - in_width) if stride > 1 else None
-    # The last ReLU is not in place: a dropped block hands it the tensor that the block before has saved.
-    return _chain(skip=router.Skip(branch, survival, shortcut=shortcut, paper_scaling=True), act=nn.ReLU())
+    return Residual(router.Skip(branch, survival, shortcut=shortcut, paper_scaling=True))
 
 
 class CifarResNet(BlockNetwork):

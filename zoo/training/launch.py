@@ -20,6 +20,7 @@ import router
 from zoo.errors import InputError
 from zoo.models.checks import one_line
 from zoo.training import signals
+from zoo.training.allocator import keep_freed_memory
 from zoo.training.config import with_config
 from zoo.training.job import run_job
 from zoo.training.settings import check
@@ -73,6 +74,7 @@ def _rank_main(flags: dict[str, Any]) -> int:
         threading.Thread(target=_exit_with_launcher, args=(os.getppid(),), daemon=True).start()
         for number in signals.STOPS:
             signal.signal(number, signal.SIG_DFL)  # Until training starts there is nothing to save.
+    keep_freed_memory()
     world = World()
     if "OMP_NUM_THREADS" not in os.environ and world.size > 1:
         torch.set_num_threads(max(1, cores() // world.local_size))

@@ -1,0 +1,72 @@
+"""Times every contender in one interleaved run, and prints Markdown.
+
+torchrun --standalone --nproc-per-node 2 -m benchmarks.speed [WORK ...]
+"""
+
+import argparse
+import gc
+import json
+import os
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.speed import depth, supernet
+from benchmarks.speed.timing import Bench
+from zoo.latency.setups import Setup, hardware
+from zoo.training.allocator import keep_freed_memory
+
+TINY_SPACE = "{widths: [8], depths: [2], strides: [2], kernels: [3], expansions: [2, 3], stem: 8, head: 16}"
+USUAL = ("weights", "candidates", "architecture", "resnet", "convnext", "vit", "drawing")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("works", nargs="*", metavar="WORK", help=f"{', '.join(USUAL)} [all these], or compiled")
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--batch-size", type=int, help="for each rank [by work]")
+    parser.add_argument("--image-size", type=int, help="[by work]")
+    parser.add_argument("--space", default="imagenet")
+    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--tiny", action="store_true", help="toy models, to check that it runs")
+    parser.add_argument("--json", type=Path, help="also write the ratios to this file")
+    args = parser.parse_args()
+    create = supernet.creator(TINY_SPACE if args.tiny else args.space)
+    works = {
+        "weights": (supernet.weights, create),
+        "candidates": (supernet.candidates, create),
+        "architecture": (supernet.architecture, create),
+        "compiled": (supernet.compiled, create),
+        "resnet": (depth.resnet, "sd_resnet20" if args.tiny else "sd_resnet110"),
+        "convnext": (depth.converted, "test_convnext" if args.tiny else "convnext_atto"),
+        "vit": (depth.converted, "test_vit" if args.tiny else "vit_tiny_patch16_224"),
+        "drawing": (depth.drawing, "sd_resnet20" if args.tiny else "sd_resnet1202"),
+    }
+    if unknown := set(args.works) - works.keys():
+        parser.error(f"no such work: {', '.join(sorted(unknown))}")
+    if "LOCAL_RANK" not in os.environ:
+        parser.error("start it with torchrun")
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    keep_freed_memory()  # For all contenders alike.
+    warnings.filterwarnings("ignore", ".*broadcast_buffers")  # Its successor is not in torch 2.11.
+    if dist.get_rank() == 0:
+        ranks = f"{dist.get_world_size()} ranks over {dist.get_backend()}, {torch.get_num_threads()} thread(s) each"
+        print(f"{ranks}, {args.steps} steps; {hardware(Setup(device))}")
+    bench, ratios = Bench(device, args.steps, args.bf16, args.batch_size, args.image_size), {}
+    for name in args.works or USUAL:
+        torch.manual_seed(dist.get_rank())
+        ratios[name] = works[name][0](bench, works[name][1])
+        gc.collect()
+    if args.json and dist.get_rank() == 0:
+        args.json.write_text(json.dumps(ratios, indent=1) + "\n")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

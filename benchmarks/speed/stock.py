@@ -1,0 +1,72 @@
+"""The contenders that stock PyTorch offers. They share the zoo's layers, and none of the router."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+class Pick(nn.Module):
+    def __init__(self, candidates: nn.ModuleList, multiply: bool) -> None:
+        super().__init__()
+        self.candidates, self.multiply, self.way = candidates, multiply, 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.multiply:
+            return sum(candidate(x) * float(way == self.way) for way, candidate in enumerate(self.candidates))
+        return self.candidates[self.way](x)
+
+
+class PlainSupernet(nn.Module):
+    """With `multiply` it computes every candidate, and multiplies the idle ones by zero."""
+
+    def __init__(self, supernet: Any, multiply: bool = False) -> None:
+        super().__init__()
+        blocks = [
+            Pick(copy.deepcopy(block.candidates), multiply) if hasattr(block, "candidates") else copy.deepcopy(block)
+            for block in supernet.blocks
+        ]
+        stem, head, classifier = copy.deepcopy((supernet.stem, supernet.head, supernet.classifier))
+        self.layers = nn.Sequential(stem, *blocks, head, nn.AdaptiveAvgPool2d(1), nn.Flatten(), classifier)
+        self.picks = [block for block in blocks if isinstance(block, Pick)]
+
+    def take(self, path: Sequence[int]) -> None:
+        for pick, way in zip(self.picks, path, strict=True):
+            pick.way = way
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)
+
+
+class PlainBlock(nn.Module):
+    def __init__(self, skip: Any) -> None:
+        super().__init__()
+        self.branch, self.shortcut = copy.deepcopy((skip.branch, skip.shortcut or nn.Identity()))
+        self.kept, self.mask = True, nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.shortcut(x)
+        return (y + self.mask(self.branch(x))).relu_() if self.kept else y
+
+
+def plain_resnet(resnet: Any) -> tuple[nn.Module, list[PlainBlock]]:
+    blocks = [PlainBlock(block.skip) for block in resnet.blocks]
+    stem, classifier = copy.deepcopy((resnet.stem, resnet.classifier))
+    return nn.Sequential(stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), classifier), blocks
+
+
+def ddp(model: nn.Module, **options: Any) -> DistributedDataParallel:
+    """With bucket views, and with no broadcast of buffers."""
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False, **options)
+
+
+def all_reduce_by_hand(parameters: list[Tensor]) -> None:
+    # In memory order, so that channels-last gradients are not transposed.
+    grads = [grad.as_strided((grad.numel(),), (1,)) for p in parameters if (grad := p.grad) is not None]
+    flat = torch.cat(grads).div_(dist.get_world_size())
+    dist.all_reduce(flat)
+    torch._foreach_copy_(grads, flat.split([len(grad) for grad in grads]))
