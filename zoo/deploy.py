@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import InputError
+from zoo.files import write_whole
 from zoo.latency.exporting import exporting, free_batch, import_extra, open_session, own_onnx, traceable, traced_onnx
-from zoo.latency.files import write_whole
 from zoo.latency.measuring import random_batch
 from zoo.latency.steps import private_randomness
 from zoo.models.checks import one_line

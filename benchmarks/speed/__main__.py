@@ -13,13 +13,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks.speed import depth, supernet
+from benchmarks.speed import depth, supernet, trainer
 from benchmarks.speed.timing import Bench
 from zoo.latency.setups import Setup, hardware
 from zoo.training.allocator import keep_freed_memory
 
 TINY_SPACE = "{widths: [8], depths: [2], strides: [2], kernels: [3], expansions: [2, 3], stem: 8, head: 16}"
-USUAL = ("weights", "candidates", "architecture", "resnet", "convnext", "vit", "drawing")
+USUAL = ("weights", "candidates", "architecture", "resnet", "convnext", "vit", "drawing", "trainer")
 
 
 def main() -> None:
@@ -43,6 +43,7 @@ def main() -> None:
         "convnext": (depth.converted, "test_convnext" if args.tiny else "convnext_atto"),
         "vit": (depth.converted, "test_vit" if args.tiny else "vit_tiny_patch16_224"),
         "drawing": (depth.drawing, "sd_resnet20" if args.tiny else "sd_resnet1202"),
+        "trainer": (trainer.share, TINY_SPACE if args.tiny else "small"),
     }
     if unknown := set(args.works) - works.keys():
         parser.error(f"no such work: {', '.join(sorted(unknown))}")

@@ -8,8 +8,8 @@ import torch
 
 from zoo.data import load_data
 from zoo.errors import InputError
+from zoo.files import check_writable
 from zoo.latency import Setup, Table, profile
-from zoo.latency.files import check_writable
 from zoo.latency.keys import distinct_layers
 from zoo.latency.profiling import DEFAULT_SECONDS
 from zoo.latency.setups import GPU_BATCH, RUNTIMES

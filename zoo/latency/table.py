@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from zoo.errors import InputError
-from zoo.latency.files import write_whole
+from zoo.files import write_whole
 from zoo.latency.keys import distinct_layers, input_side, key_of
 from zoo.latency.setups import Setup
 from zoo.models.layers import Layer

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from zoo.errors import InputError
+from zoo.files import write_whole
 from zoo.latency.exporting import import_extra, own_onnx
-from zoo.latency.files import write_whole
 from zoo.latency.keys import distinct_layers
 from zoo.latency.steps import keep_scale, private_randomness
 from zoo.latency.table import VERSION

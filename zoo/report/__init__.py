@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import InputError
+from zoo.files import write_whole
 from zoo.pretrained.sources import read_config
 from zoo.report.curves import cost, curves
 from zoo.report.history import History
@@ -13,7 +14,6 @@ from zoo.report.markup import Html, figure, join, tag
 from zoo.report.network import diagram, gates
 from zoo.report.style import STYLE
 from zoo.report.tradeoff import tradeoff
-from zoo.training.folder import write_text
 
 __all__ = ["write_report"]
 
@@ -75,7 +75,7 @@ def write_report(folder: str | os.PathLike[str], summary: dict[str, Any]) -> Pat
         _classes(summary["classes"]),
     )
     head = tag("head", _HEAD, tag("title", title), tag("style", Html(STYLE)))
-    write_text(
+    write_whole(
         path := folder / "report.html", join(Html("<!doctype html>\n"), tag("html", head, tag("body", body), lang="en"))
     )
     return path

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import InputError
+from zoo.files import write_whole
 from zoo.models.checks import number, whole
 from zoo.pretrained.fields import Fields, listed, one_of, read_json, text
-from zoo.training.folder import write_text
 
 VERSION = 1
 NAME = "front.json"
@@ -67,7 +67,7 @@ def add_to_front(run: Path, cost_unit: str, export: Export) -> None:
     rows = {row["target"]: row for row in stored.get("exports", ())}
     rows[export.target] = rows.get(export.target, {}) | asdict(export)
     values = stored | {"version": VERSION, "cost_unit": cost_unit, "exports": [rows[key] for key in sorted(rows)]}
-    write_text(run / NAME, json.dumps(values, indent=2) + "\n")
+    write_whole(run / NAME, json.dumps(values, indent=2) + "\n")
 
 
 def unbeaten(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:

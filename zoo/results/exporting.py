@@ -10,8 +10,7 @@ import torch
 from zoo.data import load_data
 from zoo.errors import InputError
 from zoo.factory import create_model
-from zoo.latency import Setup, measure
-from zoo.latency.files import check_writable
+from zoo.files import check_writable
 from zoo.models.searchable import Searchable
 from zoo.report import write_report
 from zoo.report.front import NAME, Export, add_to_front
@@ -52,21 +51,13 @@ def _context(run: Run, supernet: Any, source: str | None, world: World) -> Conte
     return Context(settings, world, replace(data, mean=tuple(cfg["mean"]), std=tuple(cfg["std"])))
 
 
-def _timed(context: Context, supernet: Any, network: Any) -> tuple[float, str]:
-    shape, setup = network.pretrained_cfg["input_size"], results.setup_for(supernet, context.world.device)
-    try:
-        return measure(network, shape, setup), str(setup)
-    except InputError:  # The table's runtime is not installed here.
-        return measure(network, shape, setup := Setup(context.world.device.type)), str(setup)
-
-
 def _export(context: Context, supernet: Any, budget: Budget, run: Path, twin: Export | None) -> Export:
     """A `twin` has the same path. Timing that again would only put two points on the front for one network."""
     network = supernet.subnet(budget.path).to(context.world.device, memory_format=torch.channels_last)
     context.reseed("export")
     recalibrate(context, network)
     result = score(context, network, context.data.val)
-    measured_ms, setup = (twin.measured_ms, twin.measured_with) if twin else _timed(context, supernet, network)
+    measured_ms, setup = (twin.measured_ms, twin.measured_with) if twin else results.timed(context, supernet, network)
     export = Export(
         folder=budget.folder,
         target=budget.target,

@@ -9,8 +9,8 @@ from typing import Any
 
 from zoo.deploy import write_exported, write_onnx
 from zoo.errors import InputError
+from zoo.files import check_writable
 from zoo.latency.exporting import import_extra
-from zoo.latency.files import check_writable
 from zoo.results.output import say, warn
 from zoo.results.run import locked
 from zoo.results.saved import open_model

@@ -11,11 +11,11 @@ import torch
 from filelock import FileLock, Timeout
 
 from zoo.errors import InputError
+from zoo.files import writing
 from zoo.models.checks import number, whole
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.pretrained.fields import Fields, listed, one_of, read_json, text
 from zoo.training import config, results
-from zoo.training.folder import writing
 from zoo.training.settings import Settings
 
 EXPORTS = "exports"

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 import torch
 
 from zoo.errors import InputError
+from zoo.files import write_whole, writing
 from zoo.models.checks import one_line
-from zoo.training.folder import write_whole, writing
 
 VERSION = 1
 KEPT = 2

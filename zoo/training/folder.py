@@ -1,16 +1,15 @@
 """A run's folder: finding it, keeping other runs out of it, and writing its files whole."""
 
-import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
 from zoo.errors import InputError
+from zoo.files import writing
 
 RUNS = Path("runs")
 _ENTRIES = (
@@ -24,39 +23,6 @@ _ENTRIES = (
     "checkpoints",
 )
 _LOCK_WAIT = 3  # Seconds for the processes of a run that was just killed to go.
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
-
-
-def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    """Wherever this is cut off, `path` is the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        try:
-            path.parent.mkdir(exist_ok=True)
-            with partial.open("wb") as file:
-                write(file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    with suppress(OSError):  # Not every system can sync a folder.
-        descriptor = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def write_text(path: Path, text: str) -> None:
-    write_whole(path, lambda file: file.write(text.encode()))
 
 
 def _default_path(model: str, resume: bool) -> Path:

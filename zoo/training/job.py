@@ -10,13 +10,14 @@ from torch import nn
 
 from zoo.data import Data, steps_per_epoch
 from zoo.errors import InputError
+from zoo.files import write_whole
 from zoo.models.searchable import Searchable
 from zoo.nas.custom import Custom
 from zoo.nas.evolution import Evolution
 from zoo.training import checkpoints, config, prepare, results, signals
 from zoo.training.console import Console
 from zoo.training.context import Context
-from zoo.training.folder import claim, write_text
+from zoo.training.folder import claim
 from zoo.training.learner import Learner
 from zoo.training.loop import Loop
 from zoo.training.plan import Phase, make_phases, resolve
@@ -119,7 +120,7 @@ def _normalised_for(model: Any, kind: prepare.Kind, settings: Settings, data: Da
 
 
 def _write_inputs(folder: Path, settings: Settings, model: Any) -> None:
-    write_text(folder / "config.yaml", config.format_config(settings))
+    write_whole(folder / "config.yaml", config.format_config(settings))
     if (table := getattr(model, "latency_table", None)) is not None:
         table.save(folder / "latency.json")
 

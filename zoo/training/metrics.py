@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import InputError
-from zoo.training.folder import writing
+from zoo.files import writing
 
 VERSION = 1
 Row = dict[str, Any]

@@ -1,17 +1,18 @@
 """What a run says at its start, and scores, stores and says at its end."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import nn
 
 import router
 from zoo.data.augment import centre_share
 from zoo.errors import InputError
+from zoo.files import write_whole
 from zoo.latency import Setup, measure
 from zoo.models.searchable import Searchable
 from zoo.pretrained.fields import read_json
@@ -19,7 +20,6 @@ from zoo.pretrained.save import save_model
 from zoo.report import write_report
 from zoo.training.console import Console
 from zoo.training.context import Context
-from zoo.training.folder import write_text, write_whole
 from zoo.training.loop import Loop
 from zoo.training.scoring import Score, score
 
@@ -75,26 +75,25 @@ def save(context: Context, model: Any, folder: Path) -> None:
         save_model(model, folder, classes=data.classes, input_size=data.image_size, mean=data.mean, std=data.std)
         return
     state = {key: value.cpu().contiguous().clone() for key, value in router.strip(model.state_dict()).items()}
-    write_whole(folder / "model.safetensors", lambda file: file.write(safetensors.torch.save(state)))
+    write_whole(folder / "model.safetensors", safetensors.torch.save(state))
 
 
-def setup_for(supernet: Any, device: torch.device) -> Setup:
-    """As the table was measured, if this machine can do the same."""
+def timed(context: Context, supernet: Any, network: nn.Module) -> tuple[float, str]:
+    """Its ms, and how they were measured: as the supernet's table was, if this machine can do the same."""
+    data, device = context.data, context.world.device.type
+    shape = data.channels, data.image_size, data.image_size
     setup = getattr(getattr(supernet, "latency_table", None), "setup", None)
-    if setup is not None and setup.device.partition(":")[0] in ("cpu", device.type):
-        return Setup(setup.device.partition(":")[0], setup.runtime, setup.batch_size, setup.threads)
-    return Setup(device.type)
+    if setup is not None and (kind := setup.device.partition(":")[0]) in ("cpu", device):
+        with suppress(InputError):  # The table's runtime is not installed here.
+            setup = Setup(kind, setup.runtime, setup.batch_size, setup.threads)
+            return measure(network, shape, setup), str(setup)
+    return measure(network, shape, Setup(device)), str(Setup(device))
 
 
 def _search_summary(
     context: Context, supernet: Searchable, network: nn.Module, found: dict[str, Any]
 ) -> dict[str, Any]:
-    data, path = context.data, found["path"]
-    shape, setup = (data.channels, data.image_size, data.image_size), setup_for(supernet, context.world.device)
-    try:
-        measured = measure(network, shape, setup)
-    except InputError:  # The table's runtime is not installed here.
-        measured = measure(network, shape, setup := Setup(context.world.device.type))
+    path, (measured, setup) = found["path"], timed(context, supernet, network)
     costs = {"target": supernet.target_ms, "predicted": supernet.cost_of(path), "expected": found["expected_cost"]}
     unit = "ms" if supernet.cost_unit == "ms" else "macs"
     labels = supernet.labels()
@@ -102,7 +101,7 @@ def _search_summary(
         **dict.fromkeys(("target_ms", "predicted_ms")),
         **{f"{name}_{unit}": value for name, value in costs.items()},
         "measured_ms": measured,
-        "measured_with": str(setup),
+        "measured_with": setup,
         "cost_unit": supernet.cost_unit,
         "inherited_val_accuracy": found["inherited_accuracy"],
         "path": path,
@@ -156,7 +155,7 @@ def finish(
             save(context, network, folder / "model")
             whole = figures | (_search_summary(context, model, network, progress.found) if progress.found else {})
             write_report(folder, whole)
-            write_text(folder / "summary.json", json.dumps(whole, indent=2) + "\n")  # Last: it marks the run finished.
+            write_whole(folder / "summary.json", json.dumps(whole, indent=2) + "\n")  # Last: it marks the run finished.
             return whole
 
         summary = world.from_first(store)

@@ -1,0 +1,99 @@
+"""Does searching help? The searched network against random ones and a uniformly scaled one, at one budget.
+
+    python -m benchmarks.search_quality
+
+Each network is trained from fresh weights with one recipe, and scored on the test split. The budget is in MACs, so
+that the result does not depend on the machine, and a network of any width can be priced.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import zoo
+from zoo.data import Data, load_data
+from zoo.models.architecture import Architecture
+from zoo.models.layers import layers_of
+from zoo.models.network import Network
+from zoo.models.space import Space, open_space
+
+NEARLY = 0.9  # A random network must use this share of the budget: a small one would be too easy to beat.
+
+
+def macs(architecture: Architecture, data: Data) -> float:
+    return sum(layer.macs for layer in layers_of(architecture, data.image_size, data.channels, len(data.classes))) / 1e6
+
+
+def random_network(space: Space, data: Data, budget: float, seed: int) -> Architecture:
+    draws = random.Random(seed)
+    for _ in range(100_000):
+        found = space.architecture([draws.randrange(len(slot.candidates)) for slot in space.slots])
+        if NEARLY * budget <= macs(found, data) <= budget:
+            return found
+    raise SystemExit(f"no random network costs {NEARLY * budget:g} to {budget:g} MMACs")
+
+
+def uniform_network(space: Space, data: Data, budget: float) -> Architecture:
+    """MobileNetV2's way: k3e6 at every place, and the largest width multiplier that fits. The head keeps its width."""
+    for percent in range(400, 0, -1):
+        stem, first, *widths = (round(width * percent / 100) for width in (space.stem, space.first, *space.widths))
+        scaled = replace(space, kernels=[3], expansions=[6], zero=False, stem=stem, first=first, widths=widths)
+        if macs(found := scaled.architecture([0] * len(scaled.slots)), data) <= budget:
+            return found
+    raise SystemExit(f"no uniform network costs {budget:g} MMACs or less")
+
+
+def train(args: argparse.Namespace, folder: Path, seed: int, *flags: object) -> dict[str, Any]:
+    words = ["--nproc", 1, "--data", args.data, "--epochs", args.epochs, "--seed", seed, "--output", folder, *flags]
+    command = [sys.executable, "-m", "zoo", "train", *map(str, words), *args.flags]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    return json.loads((folder / "summary.json").read_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", default="sample")
+    parser.add_argument("--space", default="small")
+    parser.add_argument("--target-macs", type=float, default=3.0)
+    parser.add_argument("--epochs", type=float, default=10, help="of the search, and of each training")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one thread")
+    parser.add_argument("flags", nargs="*", help="after --, more flags for every run")
+    args = parser.parse_args()
+    space, data, budget, seeds = open_space(args.space), load_data(args.data), args.target_macs, range(args.seeds)
+
+    def accuracy(kind: str, seed: int) -> float:
+        place = Path(folder) / f"{kind}-{seed}"
+        if kind == "searched":
+            flags = ["--space", args.space, "--target-macs", budget, "--finetune-epochs", 0]
+            found = Architecture.parse(train(args, place / "search", seed, *flags)["architecture"])
+        else:
+            found = (
+                random_network(space, data, budget, seed) if kind == "random" else uniform_network(space, data, budget)
+            )
+        zoo.save_model(Network(found, len(data.classes), data.channels), place / "model", input_size=data.image_size)
+        score = 100 * train(args, place / "run", seed, "--model", place / "model", "--scratch")["accuracy"]
+        print(f"{kind}, seed {seed}: {score:.2f}% at {macs(found, data):.3g} MMACs, {found}", flush=True)
+        return score
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
+        runs = {
+            kind: [pool.submit(accuracy, kind, seed) for seed in seeds] for kind in ("searched", "random", "uniform")
+        }
+        scores = {kind: [run.result() for run in each] for kind, each in runs.items()}
+    for kind, values in scores.items():
+        deviation = statistics.stdev(values) if len(values) > 1 else float("nan")
+        print(f"{kind}: mean {statistics.mean(values):.2f}%, standard deviation {deviation:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The benchmarks run, on toy sizes. No time is asserted."""
+
+import json
+import re
+import subprocess
+import sys
+
+import torch
+
+from benchmarks import checkpoint_memory, latency_prediction, stochastic_depth
+from tests.training.jobs import ROOT, SPACE, write_shapes
+
+
+def run(*words):
+    return subprocess.check_output([sys.executable, "-m", *map(str, words)], cwd=ROOT, text=True, timeout=280)
+
+
+def test_the_speed_benchmark_runs_every_contender(tmp_path):
+    launcher = ["torch.distributed.run", "--standalone", "--local-addr=localhost", "--nproc-per-node=2"]
+    sizes = ["--tiny", "--steps", 2, "--batch-size", 2, "--image-size", 32]
+    printed = run(*launcher, "-m", "benchmarks.speed", *sizes, "--json", tmp_path / "ratios.json")
+    ratios = json.loads((tmp_path / "ratios.json").read_text())
+    assert printed.count("###") == len(ratios) == 8
+    assert len(ratios["weights"]) == 6
+    assert 0 < ratios["trainer"] < 1
+
+
+def test_the_search_benchmark_trains_three_kinds_within_the_budget(tmp_path):
+    flags = ["--data", write_shapes(tmp_path), "--space", SPACE, "--target-macs", 0.018, "--epochs", 1, "--seeds", 1]
+    printed = run("benchmarks.search_quality", *flags, "--", "--batch-size", 12, "--workers", 0)
+    costs = dict(re.findall(r"(\w+), seed 0: .* at (\S+) MMACs", printed))
+    assert costs.keys() == {"searched", "random", "uniform"}
+    assert all(float(cost) <= 0.018 for cost in costs.values())
+
+
+def test_the_latency_benchmark_compares_fresh_networks(capsys):
+    latency_prediction.main(["--space", SPACE, "--image-size", "12", "--networks", "6", "--seconds", "0"])
+    assert re.search(r"6 networks.*mean error \d.*rank correlation", capsys.readouterr().out, re.DOTALL)
+
+
+def test_the_memory_and_depth_benchmarks_measure_each_way():
+    plain, *checkpointed = checkpoint_memory.measure("sd_resnet20", 8, 32, "weights", torch.device("cpu"))
+    assert 0 < max(checkpointed) < plain
+    assert stochastic_depth.step_times("test_resnet", {}, (2, 3, 32, 32), 1).keys() == {"none", "mask", "skip"}
