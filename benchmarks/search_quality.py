@@ -76,10 +76,10 @@ def main() -> None:
         if kind == "searched":
             flags = ["--space", args.space, "--target-macs", budget, "--finetune-epochs", 0]
             found = Architecture.parse(train(args, place / "search", seed, *flags)["architecture"])
+        elif kind == "random":
+            found = random_network(space, data, budget, seed)
         else:
-            found = (
-                random_network(space, data, budget, seed) if kind == "random" else uniform_network(space, data, budget)
-            )
+            found = uniform_network(space, data, budget)
         zoo.save_model(Network(found, len(data.classes), data.channels), place / "model", input_size=data.image_size)
         score = 100 * train(args, place / "run", seed, "--model", place / "model", "--scratch")["accuracy"]
         print(f"{kind}, seed {seed}: {score:.2f}% at {macs(found, data):.3g} MMACs, {found}", flush=True)
