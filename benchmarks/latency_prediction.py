@@ -1,6 +1,6 @@
 """Predicted against measured latency, over fresh random networks.
 
-    python benchmarks/latency_prediction.py --space small --image-size 28 --in-chans 1 --num-classes 10
+    python -m benchmarks.latency_prediction --space small --image-size 28 --in-chans 1 --num-classes 10
 
 The table is finished before the networks are drawn, and nothing is refitted to them. A few of the calibration's
 networks are timed again among them, to show how far the machine's own speed has moved since; the targets make no

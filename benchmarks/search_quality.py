@@ -63,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", default="sample")
     parser.add_argument("--space", default="small")
-    parser.add_argument("--target-macs", type=float, default=3.0)
+    parser.add_argument("--target-macs", type=float, default=4.4, help="the default is 40%% of the small space's range")
     parser.add_argument("--epochs", type=float, default=10, help="of the search, and of each training")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one thread")

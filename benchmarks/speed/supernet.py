@@ -111,9 +111,8 @@ def compiled(bench: Bench, create: Callable[[], Any]) -> Any:
     def path(model: Any, number: int) -> list[int]:
         return (warm_path if number < every else path_at)(model, number)
 
-    floor = plain(bench, supernet)
     contenders = {
-        "the floor": lambda number: floor(max(number, every)),
+        "the floor": plain(bench, supernet),
         "distribute": routed(bench, supernet, distribute, path=path),
         "distribute, compiled": routed(bench, supernet, lambda model: torch.compile(distribute(model)), path=path),
     }
