@@ -52,16 +52,21 @@ def uniform_network(space: Space, data: Data, budget: float) -> Architecture:
     raise SystemExit(f"no uniform network costs {budget:g} MMACs or less")
 
 
+def command(*words: object) -> bytes:
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.check_output([sys.executable, "-m", "zoo", *map(str, words)], env=environment)
+
+
 def train(args: argparse.Namespace, folder: Path, seed: int, *flags: object) -> dict[str, Any]:
-    words = ["--nproc", 1, "--data", args.data, "--epochs", args.epochs, "--seed", seed, "--output", folder, *flags]
-    command = [sys.executable, "-m", "zoo", "train", *map(str, words), *args.flags]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    words = ["--nproc", 1, "--data", args.data, "--epochs", args.epochs, "--seed", seed, "--output", folder]
+    command("train", *words, *flags, *args.flags)
     return json.loads((folder / "summary.json").read_text())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", default="sample")
+    parser.add_argument("--test-data", default="fashion-mnist", help="the sample's own 2,000 images are too few")
     parser.add_argument("--space", default="small")
     parser.add_argument("--target-macs", type=float, default=4.4, help="the default is 40%% of the small space's range")
     parser.add_argument("--epochs", type=float, default=10, help="of the search, and of each training")
@@ -81,7 +86,8 @@ def main() -> None:
         else:
             found = uniform_network(space, data, budget)
         zoo.save_model(Network(found, len(data.classes), data.channels), place / "model", input_size=data.image_size)
-        score = 100 * train(args, place / "run", seed, "--model", place / "model", "--scratch")["accuracy"]
+        train(args, place / "run", seed, "--model", place / "model", "--scratch")
+        score = 100 * json.loads(command("evaluate", place / "run", "--data", args.test_data, "--json"))["top1"]
         print(f"{kind}, seed {seed}: {score:.2f}% at {macs(found, data):.3g} MMACs, {found}", flush=True)
         return score
 

@@ -30,6 +30,8 @@ ESTIMATORS = ("full", "two-path")
 class Router:
     """`model.router`: reads and steers the routes of the model's gates. `attach` makes it."""
 
+    stream = None  # torch.distributed.checkpoint looks each state-dict key up as an attribute.
+
     def __init__(self, engine: Engine, gates: dict[str, Switch]) -> None:
         self._engine, self._gates = engine, gates
         self._owns_stream = True  # Until a parent is attached.

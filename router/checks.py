@@ -1,5 +1,7 @@
 """Collectives by which a training loop keeps its ranks together."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -11,13 +13,12 @@ from .handshake import adopt, gather, ranks_of, require_same, several_ranks
 from .tensors import digest, raw_bytes
 
 
-def _device(group: dist.ProcessGroup | None) -> torch.device:
-    backend = dist.get_backend(group)
-    on_host = "gloo" in backend or not torch.accelerator.is_available()
-    accelerator = None if on_host else torch.accelerator.current_accelerator()
-    return (
-        torch.device(accelerator.type, torch.accelerator.current_device_index()) if accelerator else torch.device("cpu")
-    )
+def _device(group: dist.ProcessGroup | None, tensors: Iterable[torch.Tensor] = ()) -> torch.device:
+    on_host = "gloo" in dist.get_backend(group) or not torch.accelerator.is_available()
+    if on_host or (accelerator := torch.accelerator.current_accelerator()) is None:
+        return torch.device("cpu")
+    current = torch.device(accelerator.type, torch.accelerator.current_device_index())
+    return next((tensor.device for tensor in tensors if tensor.device.type == current.type), current)
 
 
 def any_rank(flag: object, group: dist.ProcessGroup | None = None) -> bool:
@@ -46,7 +47,8 @@ def verify(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
     layout = [line for engine in engines for line in engine.layout()] + shapes(model)
     sums = [digest(raw_bytes(parameter)) for parameter in parameters.values()]
     streams = [(engine.stream.get(), engine.mailbox.settled) for engine in engines]
-    layouts, all_sums, all_streams = zip(*gather((layout, sums, streams), group, _device(group)), strict=True)
+    device = _device(group, parameters.values())
+    layouts, all_sums, all_streams = zip(*gather((layout, sums, streams), group, device), strict=True)
     require_same(layouts, group, "the ranks built different models")
     ranks = ranks_of(group)
     for name, values in zip(parameters, zip(*all_sums, strict=True), strict=True):

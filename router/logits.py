@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from . import private
 from .stream import softmax
@@ -16,6 +16,12 @@ from .tensors import raw_bytes
 
 _watched: weakref.WeakSet[HostLogits] = weakref.WeakSet()
 _hooks: list[object] = []
+
+
+@private.eager
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    for logits in list(_watched):
+        logits.before_step(optimizer)
 
 
 @private.eager
@@ -36,6 +42,7 @@ class HostLogits:
         self._probabilities: dict[int, list[float]] = {}
         self._pairs: dict[int, tuple[set[int], Tensor]] = {}
         self.has_optimizer = False
+        self._outermost: int | None = None  # The id of the optimizer whose step is running.
 
     def probabilities(self) -> dict[int, list[float]]:
         """By gate index."""
@@ -50,19 +57,23 @@ class HostLogits:
                     raise FloatingPointError(f"no route can be drawn: the logits of {choice.path!r} are {row}")
                 self._probabilities[choice.index] = softmax(row)
             self._stamps = stamps
+            self.watch()  # Their gradient may be set by hand, as in REINFORCE.
         return self._probabilities
 
     def forget(self) -> None:
         self._stamps = None
 
     def watch(self) -> None:
-        """The logits are being trained: from now on, follow every optimizer's steps."""
+        """From now on, follows every optimizer's steps."""
         if not _hooks:
-            _hooks.append(register_optimizer_step_post_hook(_after_step))
+            _hooks.extend(
+                [register_optimizer_step_pre_hook(_before_step), register_optimizer_step_post_hook(_after_step)]
+            )
         _watched.add(self)
 
     def note_pair(self, choice: Any, pair: tuple[int, ...]) -> None:
         """The two-path estimator gave `pair` a gradient. Accumulated pairs are shifted together."""
+        self._outermost = None  # In case a step raised.
         self._pairs.setdefault(choice.index, (set(), choice.logits.detach().clone()))[0].update(pair)
 
     def drop_cleared_pairs(self) -> None:
@@ -71,8 +82,14 @@ class HostLogits:
             if choice.logits.grad is None:
                 self._pairs.pop(choice.index, None)
 
+    def before_step(self, optimizer: Optimizer) -> None:
+        self._outermost = self._outermost or id(optimizer)
+
     @torch.no_grad()
     def after_step(self, optimizer: Optimizer) -> None:
+        # ZeRO steps an inner optimizer on one rank, and broadcasts. All ranks must shift alike, so after that.
+        if outermost := self._outermost in (None, id(optimizer)):
+            self._outermost = None
         trained = [choice for choice in self._choices if choice.logits.grad is not None]
         held = {id(p) for group in optimizer.param_groups for p in group["params"]} if trained else set()
         for choice in trained:
@@ -80,7 +97,7 @@ class HostLogits:
                 continue
             self.has_optimizer = True
             self.forget()
-            if choice.index in self._pairs:
+            if outermost and choice.index in self._pairs:
                 sampled, before = self._pairs.pop(choice.index)
                 # Single elements, since indexing by a list would copy it to the device and wait.
                 old, new = (torch.stack([t[i] for i in sorted(sampled)]) for t in (before, choice.logits))

@@ -163,7 +163,8 @@ class Stock:
                 return
         self._reductions += self._armed
         # Reading the averaged zeros waits for the device, so it takes a reason.
-        if self._zeroed and (self._output_ignored or self._suspect):
+        self._zeroed = {key: p for key, p in self._zeroed.items() if p.grad is not None}
+        if self._armed and self._zeroed and (self._output_ignored or self._suspect):
             grads = [p.grad for p in self._zeroed.values() if p.grad is not None]
             used = torch.stack([(g.to_dense() if g.is_sparse else g).any().to(grads[0].device) for g in grads]).tolist()
             if any(used) and self._suspect and not self._output_ignored:
@@ -174,6 +175,7 @@ class Stock:
             # Another rank's loss used the output that this one ignored.
             self._zeroed = {key: p for (key, p), keep in zip(self._zeroed.items(), used, strict=True) if not keep}
         self._suspect = max(0, self._suspect - 1)
+        self._output_ignored &= not self._armed  # It counts until the window's gradients are averaged.
         self._armed = False
         self._take_back()
 
@@ -181,4 +183,4 @@ class Stock:
         for parameter in self._zeroed.values():
             parameter.grad = None
         self._zeroed = {}
-        self._scheduled = self._output_ignored = self._tie_ran = self._outside_cost_ran = False
+        self._scheduled = self._tie_ran = self._outside_cost_ran = False

@@ -101,6 +101,16 @@ def accumulate(side, first=0):
         plain(side)
 
 
+def accumulate_with_different_outputs(side):
+    """In the first micro-batch, one rank's loss reaches no weight."""
+    with side.phase("both"):
+        if side.step:
+            with side.no_sync():
+                y, cost = side.forward()
+                side.backward(cost if side.rank else y.square().mean() + cost)
+        plain(side)
+
+
 def accumulate_after_step_0(side):
     accumulate(side, first=1)
 

@@ -33,6 +33,7 @@ for pattern in (
     p.two_phases_one_loss,
     p.cost_outside,
     p.accumulate_after_step_0,
+    p.accumulate_with_different_outputs,
     p.backward_twice_without_zero_grad,
     p.ignores_an_output,
     p.ranks_use_different_outputs,

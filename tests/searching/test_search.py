@@ -29,6 +29,11 @@ class Stripes(nn.Module):
         return torch.stack([x.diff(2, dim).abs().mean((1, 2, 3)) for dim in (2, 3)], 1) * self.mask
 
 
+class Viewed(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).view(len(x), -1)
+
+
 def toy(costs=(1, 1, 1, 1)):
     """Only candidate 2 can tell the three classes apart."""
     torch.manual_seed(0)
@@ -93,7 +98,12 @@ def test_choices_without_costs_are_timed_and_the_result_is_stored(shapes, tmp_pa
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [(nn.Linear(2, 3), "nothing to search"), (router.attach(toy()), "before router.attach"), (toy()[:2], "logits")],
+    [
+        (nn.Linear(2, 3), "nothing to search"),
+        (router.attach(toy()), "before router.attach"),
+        (toy()[:2], "logits"),
+        (Viewed(router.Choice([nn.Conv2d(1, 3, 3)], [1])), "channels-last"),
+    ],
 )
 def test_a_model_that_cannot_be_searched_is_refused(model, message, shapes, tmp_path):
     with pytest.raises(zoo.InputError, match=message):

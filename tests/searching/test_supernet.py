@@ -203,3 +203,14 @@ def reads_in_stock_weight_steps():
 
 def test_under_stock_ddp_a_loss_that_ignores_the_latency_neither_makes_nor_reads_idle_gradients():
     assert run_ranks(reads_in_stock_weight_steps) == [[{"aten::zeros_like"}, set(), set()]] * 2
+
+
+def test_a_network_that_starts_small_has_silent_branches_and_3x3_kernels_that_can_grow(images):
+    network = supernet().subnet([2] * 4)
+    network.start_small()
+    x, block = torch.randn(2, 8, 4, 4, dtype=torch.float64), network.blocks[2]
+    assert torch.equal(block(x), x)
+    kernel = network.blocks[1].depthwise.conv.weight
+    assert kernel[0, 0].ne(0).sum(1).tolist() == [0, 3, 3, 3, 0]
+    network(images).square().mean().backward()
+    assert kernel.grad[:, 0, 0, 0].any()

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from zoo.cli import main
-from zoo.training.config import RECIPES, read_config
+from zoo.training.config import RECIPES, read_config, with_config
 
 from .jobs import FIXED, SEARCH, SMALL, rows, snapshot, summary, train_here, weights
 
@@ -94,3 +94,28 @@ def test_help_is_grouped_and_short_and_help_all_has_the_rest(capsys):
     assert len(pages[0].splitlines()) <= 55
     assert all(f"\n{group}:\n" in pages[0] for group in ("model", "data", "run", "training", "speed", "search"))
     assert ["--mixup" in page for page in pages] == [False, True]
+
+
+def test_a_config_in_the_output_folder_is_not_written_over(tmp_path, capsys):
+    (tmp_path / "config.yaml").write_text("epochs: 1  # Mine.")
+    assert train_here("--config", tmp_path / "config.yaml", "--output", tmp_path, "--resume") == 2
+    assert "would write over" in capsys.readouterr().err
+    assert (tmp_path / "config.yaml").read_text() == "epochs: 1  # Mine."
+
+
+def test_a_search_goes_on_from_another_folder_at_a_new_rate(shapes, tmp_path, monkeypatch, capsys):
+    run = tmp_path / "run"
+    monkeypatch.chdir(shapes.parent)
+    assert train_here(*SEARCH, "--schedule", "constant", "--data", shapes.name, "--seed", 3, "--output", run) == 0
+    assert "the architecture gets 4 updates" in capsys.readouterr().err
+    monkeypatch.chdir(tmp_path)
+    (run / "model" / "model.onnx").write_text("the earlier weights")
+    assert train_here("--resume", "--output", run, "--finetune-epochs", 3, "--lr", 1e-5, "--device", "cpu") == 0
+    assert rows(run)[-1]["lr"] == 1e-5
+    assert not (run / "model" / "model.onnx").exists()
+
+    assert train_here(*SMALL, "--model", run / "model", "--epochs", 0.2, "--output", "tuned") == 0
+    saved = read_config("tuned/config.yaml")
+    assert (saved["data"], saved["seed"]) == (str(shapes), 3)
+    shorter = with_config({"config": str(run / "config.yaml"), "epochs": 0.4, "lr": 0.5})
+    assert (shorter.get("warmup_epochs"), shorter["search_lr"]) == (None, 0.5)

@@ -5,8 +5,9 @@ import argparse
 from zoo.errors import InputError
 from zoo.results.exporting import export_search
 from zoo.results.files import export_files
-from zoo.results.run import Run, is_run, locked
+from zoo.results.run import Run, locked
 from zoo.results.saved import local_path
+from zoo.training.folder import is_run
 from zoo.training.settings import check
 
 

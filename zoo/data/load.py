@@ -87,11 +87,24 @@ def _reading(source: str | None) -> Iterator[None]:
         raise InputError(printable(str(error))) from None
 
 
+def _named(source: str) -> tuple[str | None, str]:
+    name, _, folder = source.partition(":")
+    return NAMES.get(re.sub("[-_ ]", "", name.lower())), folder
+
+
+def from_anywhere(source: str) -> str:
+    """The same data, spelt so that it opens from any working folder."""
+    known, folder = _named(source)
+    if source == "sample" or (known and not folder):
+        return source
+    return f"{known}:" * bool(known) + os.path.abspath(os.path.expanduser(folder if known else source))
+
+
 def _read(source: str, skip_corrupt: bool, needs_train: bool = True) -> Source:
     if source == "sample":
         return read_sample()
-    name, _, folder = source.partition(":")
-    if known := NAMES.get(re.sub("[-_ ]", "", name.lower())):
+    known, folder = _named(source)
+    if known:
         return read_named(known, folder or None)
     if re.match(r"\w+://|pipe:", source):
         raise InputError(f"--data {source} is not a local path. Copy or mount the data, and give its folder.")
@@ -104,7 +117,7 @@ def _read(source: str, skip_corrupt: bool, needs_train: bool = True) -> Source:
     if re.search(r"[*?\[{]", path):
         return read_shards(expand(path), skip_corrupt, needs_train)
     names = ["sample", *NAMES.values()]
-    close = difflib.get_close_matches(name.lower(), names, 1)
+    close = difflib.get_close_matches(source.partition(":")[0].lower(), names, 1)
     advice = f"Did you mean {close[0]}?" if close else f"Give an image folder, tar shards or one of {', '.join(names)}."
     raise InputError(f"--data {source!r} is neither a path that exists nor a known data set. {advice}")
 

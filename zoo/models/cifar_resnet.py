@@ -30,12 +30,12 @@ class PoolAndPad(nn.Module):
 class Residual(nn.Module):
     def __init__(self, skip: router.Skip) -> None:
         super().__init__()
-        self.skip = skip
+        self.skip, self.follows_block = skip, True
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.skip(x)
-        # A dropped block's input has passed a ReLU already. Not in place: under stock DDP, y may share x's memory.
-        return y if y is x else y.relu()
+        # Another block's output has passed a ReLU already. Not in place: under stock DDP, y may share x's memory.
+        return y if y is x and self.follows_block else y.relu()
 
 
 def _conv(in_width: int, width: int, stride: int = 1) -> nn.Conv2d:
@@ -48,7 +48,7 @@ def _chain(**layers: nn.Module) -> nn.Sequential:
     return nn.Sequential(OrderedDict(layers))
 
 
-def _block(in_width: int, width: int, stride: int, survival: float) -> nn.Module:
+def _block(in_width: int, width: int, stride: int, survival: float) -> Residual:
     branch = _chain(
         conv1=_conv(in_width, width, stride),
         bn1=nn.BatchNorm2d(width),
@@ -68,9 +68,12 @@ class CifarResNet(BlockNetwork):
         shapes = [(w, 2 if index == 0 and w != WIDTHS[0] else 1) for w in WIDTHS for index in range(per_group)]
         in_widths = [WIDTHS[0], *(width for width, _ in shapes[:-1])]
         rows = zip(in_widths, shapes, survivals(drop_rate, len(shapes)), strict=True)
+        stem = _chain(conv=_conv(channel_count(in_chans), WIDTHS[0]), bn=nn.BatchNorm2d(WIDTHS[0]), act=nn.ReLU(True))
+        blocks = [_block(in_width, width, stride, survival) for in_width, (width, stride), survival in rows]
+        blocks[0].follows_block = False
         super().__init__(
-            _chain(conv=_conv(channel_count(in_chans), WIDTHS[0]), bn=nn.BatchNorm2d(WIDTHS[0]), act=nn.ReLU(True)),
-            [_block(in_width, width, stride, survival) for in_width, (width, stride), survival in rows],
+            stem,
+            blocks,
             nn.Identity(),
             shapes=shapes,
             stem_stride=1,

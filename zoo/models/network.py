@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from zoo.errors import InputError
@@ -64,6 +65,20 @@ class Network(MBConvNetwork):
         for module in self.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.eps, module.momentum = bn_eps, bn_momentum
+
+    @torch.no_grad()
+    def start_small(self) -> None:
+        """Makes a fresh network begin as a supernet's paths do: residual branches silent, large kernels 3x3.
+
+        Otherwise a short training punishes the depth and the large kernels that the search found to be useful.
+        """
+        for block in self.blocks:
+            if block.residual:
+                block.get_parameter("project.bn.weight").zero_()
+            kernel = block.get_parameter("depthwise.conv.weight")
+            if (margin := (kernel.shape[-1] - 3) // 2) > 0:
+                centre = kernel[..., margin:-margin, margin:-margin] * kernel.shape[-1] / 3
+                kernel.copy_(nn.functional.pad(centre, [margin] * 4))
 
     def options(self) -> dict[str, Any]:
         """The JSON-able keywords that build this network again."""

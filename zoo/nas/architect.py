@@ -15,7 +15,7 @@ from zoo.training.wrapped import Wrapped
 SAMPLES = 10  # Networks in one REINFORCE update.
 _COST_EXPONENT = 0.1
 _BASELINE_DECAY = 0.99
-_GENTLE = 40  # A search with fewer updates to sharpen in is sharpened less, or steering could not keep up.
+FEW_UPDATES = 40  # A search with fewer updates to sharpen in is sharpened less, or steering could not keep up.
 _SNAPSHOTS = 100  # Of the probabilities, in one search's metrics.
 
 
@@ -55,7 +55,7 @@ class Architect:
         row["arch_skipped"] = self._stepper.step()
         left = self._updates - 1 - step // settings.arch_every
         if left < self._sharpening and settings.sharpen > 1:
-            self._sharpen(settings.sharpen ** (1 / max(self._sharpening, _GENTLE)))
+            self._sharpen(settings.sharpen ** (1 / max(self._sharpening, FEW_UPDATES)))
         if left % -(-self._updates // _SNAPSHOTS) == 0:
             row["probabilities"] = probabilities(self._model)
         return row

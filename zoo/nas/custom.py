@@ -33,7 +33,7 @@ class Custom(Searchable):
             raise InputError(f"the choice {unpriced[0]!r} has no costs. Give costs to all choices, or to none.")
         self.cost_unit, self._seed = "ms", seed
         self._unrouted = [copy.deepcopy(model).cpu()]  # In a list, so that it is no part of this module.
-        self.model = copy.deepcopy(model)
+        self.model = copy.deepcopy(model).cpu()
         router.attach(self, seed)
 
     def forward(self, x: Tensor) -> Output:

@@ -10,7 +10,7 @@ from zoo.errors import InputError
 from zoo.models.searchable import Searchable
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.report.front import NAME, Export, read_front
-from zoo.results.run import EXPORTS
+from zoo.training.folder import EXPORTS
 
 SPREAD = 6
 _FLAGS = {"ms": "--target-ms", "MMACs": "--target-macs"}

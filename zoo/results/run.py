@@ -1,6 +1,5 @@
 """A finished run's folder: its settings, its summary and what it knew of its data."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,27 +12,11 @@ from filelock import FileLock, Timeout
 from zoo.errors import InputError
 from zoo.files import writing
 from zoo.models.checks import number, whole
-from zoo.pretrained.config import CONFIG_NAME
 from zoo.pretrained.fields import Fields, listed, one_of, read_json, text
 from zoo.training import config, results
 from zoo.training.settings import Settings
 
-EXPORTS = "exports"
 _LARGE = 10**15
-
-
-def is_run(path: Path) -> bool:
-    holds = [os.path.isfile(path / name) for name in ("config.yaml", "summary.json", "metrics.jsonl", CONFIG_NAME)]
-    return holds[0] and (holds[1] or holds[2]) and not holds[3]
-
-
-def run_around(path: Path) -> Path | None:
-    """The run whose model, supernet or export this folder or config file is."""
-    path = Path(os.path.abspath(path))
-    path = path.parent if path.name == CONFIG_NAME else path
-    if path.name in ("model", "supernet") and is_run(path.parent):
-        return path.parent
-    return path.parent.parent if path.parent.name == EXPORTS and is_run(path.parent.parent) else None
 
 
 @contextmanager

@@ -14,8 +14,9 @@ from zoo.factory import create_model
 from zoo.models.registry import REGISTRY
 from zoo.models.searchable import Searchable
 from zoo.pretrained.config import CONFIG_NAME
-from zoo.results.run import Run, is_run, run_around
+from zoo.results.run import Run
 from zoo.training.context import Context
+from zoo.training.folder import is_run, run_around
 from zoo.training.settings import Settings
 from zoo.training.world import World
 

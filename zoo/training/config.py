@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from zoo.data.load import from_anywhere
 from zoo.errors import InputError
 from zoo.models.checks import suggest, whole
 from zoo.models.space import SPACES, open_space
@@ -46,12 +47,20 @@ def read_config(source: str) -> dict[str, Any]:
     return values
 
 
+def _overridden(values: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved config spells out the rates that followed --lr. They follow a new one too."""
+    rates = [name for name in ("search_lr", "finetune_lr") if name in values and values[name] == values.get("lr")]
+    return values | dict.fromkeys(rates, given.get("lr", values.get("lr"))) | dict(given)
+
+
 def with_config(flags: Mapping[str, Any]) -> dict[str, Any]:
     """What the user asked for: the config file's values, overridden by checked flags."""
     values = read_config(flags["config"]) if "config" in flags else {}
     if "target_ms" in flags or "target_macs" in flags:
         values = {name: value for name, value in values.items() if not name.startswith("target_")}
-    values |= flags
+    if "epochs" in flags and "epochs" in values and values.get("warmup_epochs") == values["epochs"] / 4:
+        del values["warmup_epochs"]
+    values = _overridden(values, flags)
     if isinstance(values.get("space"), str) and values["space"] not in SPACES:
         values["space"] = open_space(values["space"]).to_dict()  # So that the run does not depend on the file.
     return values
@@ -59,6 +68,7 @@ def with_config(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def stored(settings: Settings) -> dict[str, Any]:
     values = {name: value for name, value in asdict(settings).items() if name not in _UNSAVED}
+    values["data"] = settings.data and from_anywhere(settings.data)
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
@@ -75,7 +85,7 @@ def resumed(saved: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Setting
             changes.append(_difference(flag(name), old, value))
             if name not in _FREE:
                 raise InputError(f"cannot resume: {changes[-1]}. Leave it as it was, or give another --output folder.")
-    return Settings(**(asdict(before) | dict(given))), changes
+    return Settings(**_overridden(asdict(before), given)), changes
 
 
 def _difference(name: str, old: Any, new: Any) -> str:
@@ -86,4 +96,6 @@ def _difference(name: str, old: Any, new: Any) -> str:
 
 
 def _same_path(old: object, new: object) -> bool:
-    return isinstance(old, str) and isinstance(new, str) and Path(old).resolve() == Path(new).resolve()
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
+    return Path(old).resolve() == Path(new).resolve() or old == from_anywhere(new)

@@ -1,5 +1,6 @@
 """A run's folder: finding it, keeping other runs out of it, and writing its files whole."""
 
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from zoo.errors import InputError
 from zoo.files import writing
+from zoo.pretrained.config import CONFIG_NAME
 
 RUNS = Path("runs")
 _ENTRIES = (
@@ -22,7 +24,22 @@ _ENTRIES = (
     "supernet",
     "checkpoints",
 )
+EXPORTS = "exports"
 _LOCK_WAIT = 3  # Seconds for the processes of a run that was just killed to go.
+
+
+def is_run(path: Path) -> bool:
+    holds = [os.path.isfile(path / name) for name in ("config.yaml", "summary.json", "metrics.jsonl", CONFIG_NAME)]
+    return holds[0] and (holds[1] or holds[2]) and not holds[3]
+
+
+def run_around(path: Path) -> Path | None:
+    """The run whose model, supernet or export this folder or config file is."""
+    path = Path(os.path.abspath(path))
+    path = path.parent if path.name == CONFIG_NAME else path
+    if path.name in ("model", "supernet") and is_run(path.parent):
+        return path.parent
+    return path.parent.parent if path.parent.name == EXPORTS and is_run(path.parent.parent) else None
 
 
 def _default_path(model: str, resume: bool) -> Path:

@@ -17,7 +17,7 @@ from zoo.nas.evolution import Evolution
 from zoo.training import checkpoints, config, prepare, results, signals
 from zoo.training.console import Console
 from zoo.training.context import Context
-from zoo.training.folder import claim
+from zoo.training.folder import claim, run_around
 from zoo.training.learner import Learner
 from zoo.training.loop import Loop
 from zoo.training.plan import Phase, make_phases, resolve
@@ -40,7 +40,7 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
         settings, data = context.settings, context.data
         phases = make_phases(settings, context.per_epoch, isinstance(model, Searchable))
         world.connect(settings.timeout)
-        results.announce(console, context, model, folder, saved)
+        results.announce(console, context, model, phases, folder, saved)
 
         stack.enter_context(signals.deferred())
         world.on_first(lambda: _write_inputs(folder, settings, model))
@@ -61,7 +61,15 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
 
 def _open_run(stack: ExitStack, flags: dict[str, Any], console: Console) -> tuple[Path, Settings, Saved]:
     given = config.with_config(flags)
+    if "data" not in given and "model" in given and (run := run_around(Path(given["model"]).expanduser())):
+        # With its seed, the same images are held out again: the weights have seen the others.
+        earlier = config.read_config(str(run / "config.yaml"))
+        given = {name: earlier[name] for name in ("data", "seed", "skip_corrupt") if name in earlier} | given
     settings = Settings(**given)
+    if settings.config and settings.output:
+        mine, output = Path(settings.config).expanduser().resolve(), Path(settings.output).expanduser().resolve()
+        if mine == output / "config.yaml" and not any(output.glob("checkpoints/step-*")):
+            raise InputError(f"the run would write over {settings.config}. Rename that file, or give another --output.")
     folder = stack.enter_context(claim(settings.output, settings.model, settings.resume))
     saved = checkpoints.load_newest(folder, console.warn) if settings.resume else None
     if saved:

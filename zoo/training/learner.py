@@ -23,14 +23,14 @@ class Learner:
         """Collective. `start` is the first step to take, and `saved` the `state_dict` of a resumed phase."""
         settings, data = context.settings, context.data
         self._context, self._phase, self.model = context, phase, model
+        self._ema = None
+        if settings.ema_decay and phase.is_last:  # Before SyncBatchNorm, whose process group cannot be copied.
+            self._ema = ModelEmaV3(model, settings.ema_decay, use_warmup=True)
         self._wrapped = Wrapped(context, model)
         optimizer = make_optimizer(model, settings, phase.lr)
         self._set_rate = make_schedule(optimizer, settings, phase, context.per_epoch)
         self._weights = Stepper(optimizer, context.world.device, context.amp_dtype == torch.float16, settings.clip_grad)
         self._architect = Architect(context, model, self._wrapped, phase) if phase.name == "search" else None
-        self._ema = None
-        if settings.ema_decay and phase.is_last:
-            self._ema = ModelEmaV3(model, settings.ema_decay, use_warmup=True)
         self._mixup = None
         if settings.mixup or settings.cutmix:  # The loss does the smoothing.
             self._mixup = Mixup(settings.mixup, settings.cutmix, label_smoothing=0, num_classes=len(data.classes))
@@ -92,5 +92,6 @@ class Learner:
         return nn.functional.cross_entropy(logits, targets, label_smoothing=self._context.settings.label_smoothing)
 
     def close(self) -> None:
+        self._wrapped.close()
         for batches in self._batches:
             batches.close()

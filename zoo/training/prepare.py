@@ -12,6 +12,7 @@ from zoo.errors import InputError
 from zoo.factory import create_model
 from zoo.latency import Setup, open_table, profile
 from zoo.models.checks import one_line
+from zoo.models.network import Network
 from zoo.models.searchable import Output, Searchable
 from zoo.models.space import SMALL_IMAGES
 from zoo.models.supernet import Supernet
@@ -100,6 +101,8 @@ def build_model(settings: Settings, kind: Kind, data: Data) -> tuple[Any, Settin
     )
     if isinstance(model, Supernet) and not kind.trained:
         model.align()
+    if isinstance(model, Network) and not kind.trained:
+        model.start_small()
     return model, settings
 
 
@@ -118,11 +121,13 @@ def try_model(model: Any, settings: Settings, data: Data, world: World) -> None:
     try:
         with torch.no_grad():
             plain = model.model if isinstance(model, Custom) else model  # Its choices may have no costs yet.
-            output = plain.eval()(torch.zeros(2, data.channels, data.image_size, data.image_size))
+            images = torch.zeros(2, data.image_size, data.image_size, data.channels).permute(0, 3, 1, 2)
+            output = plain.to(memory_format=torch.channels_last).eval()(images)
     except (RuntimeError, AssertionError, ValueError) as error:
         size = f"{data.channels}x{data.image_size}x{data.image_size}"
+        advice = "Training is channels-last: use flatten or reshape" if "view size" in str(error) else ""
         raise InputError(
-            f"the model cannot take {size} images ({one_line(error)}). Try another --image-size."
+            f"the model cannot take {size} images ({one_line(error)}). {advice or 'Try another --image-size'}."
         ) from None
     finally:
         model.train()

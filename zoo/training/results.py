@@ -12,15 +12,17 @@ from torch import nn
 import router
 from zoo.data.augment import centre_share
 from zoo.errors import InputError
-from zoo.files import write_whole
+from zoo.files import write_whole, writing
 from zoo.latency import Setup, measure
 from zoo.models.searchable import Searchable
+from zoo.nas.architect import FEW_UPDATES
 from zoo.pretrained.fields import read_json
 from zoo.pretrained.save import save_model
 from zoo.report import write_report
 from zoo.training.console import Console
 from zoo.training.context import Context
 from zoo.training.loop import Loop
+from zoo.training.plan import Phase
 from zoo.training.scoring import Score, score
 
 VERSION = 1
@@ -36,7 +38,7 @@ class Result:
     folder: Path
 
 
-def announce(console: Console, context: Context, model: Any, folder: Path, saved: Any) -> None:
+def announce(console: Console, context: Context, model: Any, phases: list[Phase], folder: Path, saved: Any) -> None:
     data, world = context.data, context.world
     sizes = ", ".join(f"{len(split):,} {split.name}" for split in (data.train, data.arch, data.val, data.test) if split)
     console.say(f"Data: {data.name}, {len(data.classes)} classes, {data.image_size} px; {sizes} images.")
@@ -48,6 +50,12 @@ def announce(console: Console, context: Context, model: Any, folder: Path, saved
         console.say(f"Space: {span}. Budget: {model.target_ms:.6g} {model.cost_unit}.")
         if model.target_ms and model.target_ms > dearest:
             console.warn("the budget is above the dearest network, so the search is pulled towards that one")
+    for phase in phases:
+        if phase.name == "search" and (updates := phase.steps // context.settings.arch_every) < FEW_UPDATES:
+            console.warn(
+                f"the architecture gets {updates} updates, and needs about {FEW_UPDATES} to settle on the budget. "
+                "Raise --epochs, or lower --batch-size or --arch-every."
+            )
     if saved:
         console.say(f"Resuming from step {saved['progress']['step']}.")
 
@@ -61,7 +69,7 @@ def warn_of_collapse(console: Console, supernet: Searchable, path: list[int]) ->
     if len(zeros) > 1 and sum(zeros) >= _COLLAPSED * len(zeros):
         console.warn(
             f"the search has collapsed: it leaves out {sum(zeros)} of the {len(zeros)} blocks that it may. "
-            "Raise the budget, lower --latency-weight, or warm up for longer."
+            "Raise the budget, lower --latency-weight, or search for longer."
         )
 
 
@@ -152,6 +160,11 @@ def finish(
         }
 
         def store() -> dict[str, Any]:
+            for path in (folder / "model" / name for name in ("model.onnx", "model.pt2")):
+                if path.exists():
+                    with writing(path):
+                        path.unlink()
+                    console.warn(f"removed {path}, which held the earlier weights. zoo export writes it again.")
             save(context, network, folder / "model")
             whole = figures | (_search_summary(context, model, network, progress.found) if progress.found else {})
             write_report(folder, whole)

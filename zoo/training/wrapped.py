@@ -18,7 +18,7 @@ class Wrapped:
     def __init__(self, context: Context, model: Any) -> None:
         """Collective. Gives every rank the first one's weights."""
         settings, world = context.settings, context.world
-        self._context, self._router = context, getattr(model, "router", None)
+        self._context, self._model, self._router = context, model, getattr(model, "router", None)
         model.train()
         if settings.checkpoint_activations:
             model.set_grad_checkpointing()
@@ -27,6 +27,12 @@ class Wrapped:
         self._ddp = router.distribute(model, process_group=world.group) if world.size > 1 else None
         module: nn.Module = model if self._ddp is None else self._ddp
         self._call = torch.compile(module) if settings.compile else module
+
+    def close(self) -> None:
+        """A model that holds a process group cannot be copied."""
+        for module in self._model.modules():
+            if isinstance(module, nn.SyncBatchNorm):
+                module.process_group = None
 
     def accumulate(
         self,
