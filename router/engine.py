@@ -39,6 +39,8 @@ class Engine:
     def _start_afresh(self) -> None:
         self.group = None
         self.mode = Mode()
+        if self.choices:  # The architecture phase freezes the weights.
+            private.guard_on_requires_grad()
         self.logits = HostLogits(self.choices)
         self.history = History()
         self.scopes: list[Scope] = []

@@ -64,6 +64,15 @@ def test_the_compiler_can_be_carried_into_code_that_turned_it_off():
     assert not private.compiler()
 
 
+def test_a_compiled_module_notices_that_its_weights_thaw():
+    private.guard_on_requires_grad()
+    torch.compiler.reset()
+    layer, call = torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.compile(lambda m, x: m(x), backend="aot_eager")
+    for trains in (False, False, False, True):
+        call(layer.requires_grad_(trains), torch.ones(2, requires_grad=True)).sum().backward()
+        assert (layer[0].weight.grad is not None) == trains
+
+
 def test_the_engine_says_where_a_backward_is():
     x, seen = torch.ones(1, requires_grad=True), []
     number = private.next_node_number()

@@ -67,6 +67,9 @@ class Real(Side):
         return self.twin.ddp.no_sync()
 
     def call(self, x):
+        if torch.__version__ < "2.14" and type(self.twin.ddp) is DDP and self.forwards > 1:
+            # There DDP's broadcast before a second forward breaks BatchNorm's backward, in fixed models too.
+            self.twin.ddp.broadcast_buffers = False
         output = self.twin.ddp(x.to(self.twin.device))
         self.routes.append(self.net.router.route)
         return output
