@@ -26,6 +26,7 @@ from zoo.models.layers import layers_of
 from zoo.models.network import Network
 from zoo.models.space import Space, open_space
 
+KINDS = ("searched", "random", "uniform")
 NEARLY = 0.9  # A random network must use this share of the budget: a small one would be too easy to beat.
 
 
@@ -69,7 +70,9 @@ def main() -> None:
     parser.add_argument("--test-data", default="fashion-mnist", help="the sample's own 2,000 images are too few")
     parser.add_argument("--space", default="small")
     parser.add_argument("--target-macs", type=float, default=4.4, help="the default is 40%% of the small space's range")
-    parser.add_argument("--epochs", type=float, default=10, help="of the search, and of each training")
+    parser.add_argument("--epochs", type=float, default=10, help="of each training")
+    parser.add_argument("--search-epochs", type=float, default=30)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one thread")
     parser.add_argument("flags", nargs="*", help="after --, more flags for every run")
@@ -80,6 +83,7 @@ def main() -> None:
         place = Path(folder) / f"{kind}-{seed}"
         if kind == "searched":
             flags = ["--space", args.space, "--target-macs", budget, "--finetune-epochs", 0]
+            flags += ["--epochs", args.search_epochs]
             found = Architecture.parse(train(args, place / "search", seed, *flags)["architecture"])
         elif kind == "random":
             found = random_network(space, data, budget, seed)
@@ -92,9 +96,7 @@ def main() -> None:
         return score
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
-        runs = {
-            kind: [pool.submit(accuracy, kind, seed) for seed in seeds] for kind in ("searched", "random", "uniform")
-        }
+        runs = {kind: [pool.submit(accuracy, kind, seed) for seed in seeds] for kind in args.kinds}
         scores = {kind: [run.result() for run in each] for kind, each in runs.items()}
     for kind, values in scores.items():
         deviation = statistics.stdev(values) if len(values) > 1 else float("nan")

@@ -7,3 +7,8 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+
+
+def pytest_configure():
+    """Two workers and their ranks share the cores, and the tensors are tiny."""
+    torch.set_num_threads(1)

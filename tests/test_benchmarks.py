@@ -26,13 +26,26 @@ def test_the_speed_benchmark_runs_every_contender(tmp_path):
 
 
 def test_the_search_benchmark_trains_three_kinds_within_the_budget(tmp_path):
-    flags = ["--data", write_shapes(tmp_path), "--space", SPACE, "--target-macs", 0.018, "--epochs", 1, "--seeds", 1]
+    flags = [
+        "--data",
+        write_shapes(tmp_path),
+        "--space",
+        SPACE,
+        "--target-macs",
+        0.0221,
+        "--epochs",
+        1,
+        "--search-epochs",
+        1,
+        "--seeds",
+        1,
+    ]
     printed = run(
         "benchmarks.search_quality", *flags, "--test-data", tmp_path, "--", "--batch-size", 12, "--workers", 0
     )
     costs = dict(re.findall(r"(\w+), seed 0: .* at (\S+) MMACs", printed))
     assert costs.keys() == {"searched", "random", "uniform"}
-    assert all(float(cost) <= 0.018 for cost in costs.values())
+    assert all(float(cost) <= 0.0221 for cost in costs.values())
 
 
 def test_the_latency_benchmark_compares_fresh_networks(capsys):

@@ -72,6 +72,7 @@ def test_a_wrong_config_is_refused_naming_the_cause(text, message, tmp_path, cap
 
 
 SHRUNK = {
+    "fashion-mnist-search": [*SMALL, "--latency-table", "macs", "--epochs", 0.5, "--finetune-epochs", 0],
     "proxyless-imagenet-search": [*SEARCH, "--target-macs", 0.02, "--warmup-epochs", 1, "--finetune-epochs", 0],
     "proxyless-imagenet-retrain": [*SMALL, "--epochs", 0.2],
     "stochastic-depth-cifar": [*SMALL, "--epochs", 0.2],
@@ -81,7 +82,7 @@ SHRUNK = {
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_runs_when_shrunk(name, shapes, tmp_path):
     assert train_here("--config", name, *SHRUNK[name], "--data", shapes, "--output", tmp_path) == 0
-    assert rows(tmp_path)[0]["lr"] == read_config(name)["lr"]
+    assert rows(tmp_path)[0]["lr"] == read_config(name).get("lr", 0.005)
     assert summary(tmp_path)["model"] == read_config(name)["model"]
 
 

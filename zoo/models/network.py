@@ -68,10 +68,7 @@ class Network(MBConvNetwork):
 
     @torch.no_grad()
     def start_small(self) -> None:
-        """Makes a fresh network begin as a supernet's paths do: residual branches silent, large kernels 3x3.
-
-        Otherwise a short training punishes the depth and the large kernels that the search found to be useful.
-        """
+        """Silences residual branches and cuts kernels to 3x3, so that a retraining starts much as its search did."""
         for block in self.blocks:
             if block.residual:
                 block.get_parameter("project.bn.weight").zero_()

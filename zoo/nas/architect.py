@@ -1,7 +1,7 @@
 """Architecture steps: by the binary gates' gradient, or by REINFORCE."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ SAMPLES = 10  # Networks in one REINFORCE update.
 _COST_EXPONENT = 0.1
 _BASELINE_DECAY = 0.99
 FEW_UPDATES = 40  # A search with fewer updates to sharpen in is sharpened less, or steering could not keep up.
+_ON_COURSE = 0.06  # Further from the budget, sharpening waits: decided choices could no longer be steered.
 _SNAPSHOTS = 100  # Of the probabilities, in one search's metrics.
 
 
@@ -67,8 +68,13 @@ class Architect:
         Left soft, they meet the budget only on average: six candidates at 0.1 each lose to a zero at 0.4, and the
         likeliest network is then far cheaper than the one that the search has been steering.
         """
+        model, scale = self._model, cast(Any, factor)
+        if model.latency_loss == "budget" and model.target_ms is not None:
+            with model.router.phase("architecture"):  # Computed on the device, from the logits as they now are.
+                excess = (model.router.expected_cost() + model.fixed_cost) / model.target_ms - 1
+            scale = torch.where(excess.abs() <= _ON_COURSE, factor, 1.0)
         for choice in self._choices.values():
-            choice.logits.sub_(choice.logits.max()).mul_(factor)
+            choice.logits.sub_(choice.logits.max()).mul_(scale)
 
     def _loss(self, output: Output, labels: Tensor) -> Tensor:
         smoothing = self._context.settings.label_smoothing

@@ -60,7 +60,7 @@ space:
   head: 8
   image_size: 224
 latency_table: null
-target_ms: 0.202
+target_ms: 0.22
 target_macs: null
 estimator: full
 latency_loss: budget
