@@ -153,6 +153,11 @@ def is_sharded(module: nn.Module) -> bool:
     return "_is_fsdp_managed_module" in vars(module)
 
 
+def profiling() -> bool:
+    """A collective that begins under the profiler and ends after it writes to freed memory."""
+    return _C._autograd._profiler_enabled()
+
+
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return cast(Any, group._get_backend(device)).options._timeout
 

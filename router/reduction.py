@@ -187,6 +187,8 @@ class Reduction:
                 link.unused = (link.unused | unused) - resend
         else:
             link.trailer = trailer
+            if private.profiling():
+                link.channel.drain()
         more = self._split(resend, set())
         for chunk in more:
             self._send(chunk)

@@ -73,13 +73,6 @@ class Result:
     warm_up: float  # Seconds.
 
 
-def _whole_step(bench: Bench, step: Step) -> None:
-    """A collective that began under PyTorch's profiler must end under it, or it writes to freed memory."""
-    step(0)
-    bench.settle()
-    time.sleep(0.2)  # For the router's last check, which no rank waits for.
-
-
 def race(bench: Bench, contenders: dict[str, Step], warm_up: int = WARM_UP) -> dict[str, Result]:
     """Each step runs every contender, in a fresh order, so that a slow spell of the machine falls on all alike."""
     names, order = list(contenders), random.Random(0)
@@ -101,7 +94,7 @@ def race(bench: Bench, contenders: dict[str, Step], warm_up: int = WARM_UP) -> d
     dist.all_reduce(seconds := seconds.to(bench.device), dist.ReduceOp.MAX)
     times, results = seconds.cpu().numpy(), {}
     for index, name in enumerate(names):
-        peak = peak_bytes(partial(_whole_step, bench, contenders[name]), bench.device)
+        peak = peak_bytes(partial(contenders[name], 0), bench.device)
         results[name] = Result(
             1e3 * times[index, warm_up:], sent[index, warm_up:].mean(), peak, times[index, :warm_up].sum()
         )

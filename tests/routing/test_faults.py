@@ -201,7 +201,6 @@ def test_distribute_sends_the_active_gradients_and_no_others():
     for phase, expected in (("weights", 42 + 21), ("architecture", 7)):  # One candidate and the head; the logits.
         with model.router.replay({"body.0": 0, "body.1": 3}), model.router.phase(phase), collectives() as seen:
             ddp(torch.randn(4, nets.WIDTH))[0].sum().backward()
-            ddp._exchange.link.channel.drain()  # No rank waits for the last check, but the profiler must see it.
             dist.barrier()
         sizes = sorted(math.prod(shapes[0]) for name, shapes in seen if "all_reduce" in name)
         checks = [2 * 5, len(list(model.parameters())) + 2]  # Five numbers a rank; a byte a tensor and a rank.

@@ -73,6 +73,12 @@ def test_a_compiled_module_notices_that_its_weights_thaw():
         assert (layer[0].weight.grad is not None) == trains
 
 
+def test_the_profiler_is_seen():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert private.profiling()
+    assert not private.profiling()
+
+
 def test_the_engine_says_where_a_backward_is():
     x, seen = torch.ones(1, requires_grad=True), []
     number = private.next_node_number()
