@@ -25,13 +25,13 @@ def eager_frame(function: F) -> F:
     return cast(F, torch._disable_dynamo(function, recursive=False))
 
 
-@eager_frame
 def guard_on_requires_grad() -> None:
     """torch 2.11 reuses a graph that was compiled for frozen weights after they thaw, and gives them no gradient."""
     if torch.__version__ < "2.14":
         torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
 
 
+@eager_frame
 def compiler() -> object:
     """What `torch.compile` has set to see this thread's calls; None outside a compiled call."""
     return _C._dynamo.eval_frame.get_eval_frame_callback()
