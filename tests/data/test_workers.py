@@ -74,6 +74,15 @@ def test_workers_end_with_a_killed_trainer(trainer):
     assert not any(map(is_running, workers))
 
 
+@linux
+def test_workers_are_silent_when_the_trainer_dies_while_taking_a_batch():
+    dies = "import os; multiprocessing.connection.answer_challenge = lambda *_: os._exit(9)"
+    command = [sys.executable, "-c", TRAINER.replace("sys.stdin.readline()", dies)]
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=60)
+    assert ended.returncode == 9
+    assert "Traceback" not in ended.stderr
+
+
 def test_closing_the_generator_stops_its_workers(sample):
     before = set(multiprocessing.active_children())
     batches = train_batches(sample, sample.train, batch_size=8, seed=0, workers=2)

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
+from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
@@ -88,10 +89,17 @@ def _stop_signals_blocked() -> Iterator[None]:
 
 
 def _guard_worker(parent: int, worker_id: int) -> None:
+    sys.excepthook = _unless_hung_up
     if _LINUX:
         threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     else:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _unless_hung_up(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """multiprocessing reports here when the parent dies while taking a batch, which would bury the real cause."""
+    if not isinstance(error, ConnectionError | EOFError):
+        sys.__excepthook__(kind, error, trace)
 
 
 def _exit_with_parent(parent: int) -> None:
