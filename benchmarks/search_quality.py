@@ -2,8 +2,8 @@
 
     python -m benchmarks.search_quality
 
-Each network is trained from fresh weights with one recipe, and scored on the test split. The budget is in MACs, so
-that the result does not depend on the machine, and a network of any width can be priced.
+Each network is trained from fresh weights with one recipe, and its last weights are scored on the test split. The
+budget is in MACs, so that the result does not depend on the machine, and a network of any width can be priced.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from zoo.models.architecture import Architecture
 from zoo.models.layers import layers_of
 from zoo.models.network import Network
 from zoo.models.space import Space, open_space
+from zoo.training.checkpoints import load_newest
 
 KINDS = ("searched", "random", "uniform")
 NEARLY = 0.9  # A random network must use this share of the budget: a small one would be too easy to beat.
@@ -64,14 +65,28 @@ def train(args: argparse.Namespace, folder: Path, seed: int, *flags: object) -> 
     return json.loads((folder / "summary.json").read_text())
 
 
+def score_last(run: Path, data: str) -> dict[str, float]:
+    """Not the run's best weights: picking an epoch by a few hundred images adds more noise than the networks differ."""
+    model, checkpoint = zoo.create_model(run / "model"), load_newest(run, print)
+    assert checkpoint is not None
+    model.load_state_dict(checkpoint["model"])
+    zoo.save_model(model, run.with_name("last"))
+    found = json.loads(command("evaluate", run.with_name("last"), "--data", data, "--json"))
+    return {"accuracy": 100 * found["top1"], "loss": found["loss"]}
+
+
+def mean_and_spread(values: list[float]) -> str:
+    return f"{statistics.mean(values):.4g} ± {statistics.stdev(values) if len(values) > 1 else float('nan'):.2g}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", default="sample")
     parser.add_argument("--test-data", default="fashion-mnist", help="the sample's own 2,000 images are too few")
     parser.add_argument("--space", default="small")
-    parser.add_argument("--target-macs", type=float, default=4.4, help="the default is 40%% of the small space's range")
+    parser.add_argument("--target-macs", type=float, default=2.2, help="the small space's networks cost 0.8 to 9.8")
     parser.add_argument("--epochs", type=float, default=10, help="of each training")
-    parser.add_argument("--search-epochs", type=float, default=30)
+    parser.add_argument("--search-epochs", type=float, default=10)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one thread")
@@ -79,7 +94,7 @@ def main() -> None:
     args = parser.parse_args()
     space, data, budget, seeds = open_space(args.space), load_data(args.data), args.target_macs, range(args.seeds)
 
-    def accuracy(kind: str, seed: int) -> float:
+    def trial(kind: str, seed: int) -> dict[str, float]:
         place = Path(folder) / f"{kind}-{seed}"
         if kind == "searched":
             flags = ["--space", args.space, "--target-macs", budget, "--finetune-epochs", 0]
@@ -91,16 +106,16 @@ def main() -> None:
             found = uniform_network(space, data, budget)
         zoo.save_model(Network(found, len(data.classes), data.channels), place / "model", input_size=data.image_size)
         train(args, place / "run", seed, "--model", place / "model", "--scratch")
-        score = 100 * json.loads(command("evaluate", place / "run", "--data", args.test_data, "--json"))["top1"]
-        print(f"{kind}, seed {seed}: {score:.2f}% at {macs(found, data):.3g} MMACs, {found}", flush=True)
+        score = score_last(place / "run", args.test_data)
+        figures = f"{score['accuracy']:.2f}%, loss {score['loss']:.4f}"
+        print(f"{kind}, seed {seed}: {figures} at {macs(found, data):.3g} MMACs, {found}", flush=True)
         return score
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
-        runs = {kind: [pool.submit(accuracy, kind, seed) for seed in seeds] for kind in args.kinds}
+        runs = {kind: [pool.submit(trial, kind, seed) for seed in seeds] for kind in args.kinds}
         scores = {kind: [run.result() for run in each] for kind, each in runs.items()}
     for kind, values in scores.items():
-        deviation = statistics.stdev(values) if len(values) > 1 else float("nan")
-        print(f"{kind}: mean {statistics.mean(values):.2f}%, standard deviation {deviation:.2f}")
+        print(f"{kind}:", ", ".join(f"{name} {mean_and_spread([v[name] for v in values])}" for name in values[0]))
 
 
 if __name__ == "__main__":

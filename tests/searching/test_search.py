@@ -88,6 +88,28 @@ def test_a_budget_keeps_evolution_from_the_best_candidate(shapes, tmp_path):
     assert (result.summary["path"], result.summary["predicted_ms"]) == ([1], 2)
 
 
+class Louder(nn.Module):
+    """Adds some of the input, which it carries along, to what the classifier will hear."""
+
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+
+    def forward(self, x):
+        return torch.cat([x[:, :2], x[:, 2:] + self.gain * x[:, :2]], 1)
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS[:2])
+def test_one_dear_candidate_that_helps_much_beats_three_cheap_ones_that_help_little(shapes, tmp_path, estimator):
+    torch.manual_seed(0)
+    choices = [router.Choice([Louder(0), Louder(0.01), Louder(gain)], [0, 1, 3]) for gain in [0.01] * 7 + [0.1]]
+    features = Stripes(1, 1), nn.BatchNorm1d(2), nn.ZeroPad1d((0, 2)), Louder(1)
+    model = nn.Sequential(*features, *choices, nn.ZeroPad1d((-2, 0)), nn.Linear(2, 3))
+    settings = {"epochs": 14, "finetune_epochs": 0, "arch_every": 1, "batch_size": 12, "label_smoothing": 0}
+    settings |= {"image_size": 12, "workers": 0, "device": "cpu", "crop": False, "estimator": estimator, "lr": 0.02}
+    assert zoo.search(model, shapes, output=tmp_path, target_ms=3.2, **settings).summary["path"] == [0] * 7 + [2]
+
+
 def test_choices_without_costs_are_timed_and_the_result_is_stored(shapes, tmp_path):
     result = search_toy(shapes, tmp_path, None, epochs=2, finetune_epochs=1)
     assert 0 < result.summary["predicted_ms"] <= result.summary["target_ms"]

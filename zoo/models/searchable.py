@@ -14,7 +14,7 @@ from zoo.models.checks import number, show
 
 # Each loss's default weight. The last two are the paper's; for "log" the weight is the exponent.
 LATENCY_LOSSES = {"budget": 2.0, "linear": 0.1, "log": 0.3}
-_ROUNDED = 0.05  # Within this share of the budget the loss is quadratic, so that the search does not chatter.
+ROUNDED = 0.05  # Within this share of the budget the loss is quadratic, so that the search does not chatter.
 
 
 class Output(NamedTuple):
@@ -92,7 +92,7 @@ class Searchable(nn.Module):
             return Output(logits, latency, 0.2 * (latency.log() / math.log(target)) ** weight)
         excess = latency / target - 1
         if self.latency_loss == "budget":
-            excess = nn.functional.smooth_l1_loss(excess, torch.zeros_like(excess), beta=_ROUNDED)
+            excess = nn.functional.smooth_l1_loss(excess, torch.zeros_like(excess), beta=ROUNDED)
         return Output(logits, latency, weight * excess)
 
     def total_loss(self, task_loss: Tensor, output: Output) -> Tensor:

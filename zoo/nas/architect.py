@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from zoo.models.searchable import Output, Searchable
+from zoo.nas.natural import NaturalGradient
+from zoo.nas.steering import Steering
 from zoo.training.context import Context
 from zoo.training.optimizing import Stepper
 from zoo.training.plan import Phase
@@ -15,8 +17,6 @@ from zoo.training.wrapped import Wrapped
 SAMPLES = 10  # Networks in one REINFORCE update.
 _COST_EXPONENT = 0.1
 _BASELINE_DECAY = 0.99
-FEW_UPDATES = 40  # A search with fewer updates to sharpen in is sharpened less, or steering could not keep up.
-_ON_COURSE = 0.06  # Further from the budget, sharpening waits: decided choices could no longer be steered.
 _SNAPSHOTS = 100  # Of the probabilities, in one search's metrics.
 
 
@@ -37,12 +37,17 @@ class Architect:
         settings, device = context.settings, context.world.device
         self._context, self._model, self._wrapped, self._choices = context, model, wrapped, model.choices()
         logits = [choice.logits for choice in self._choices.values()]
-        optimizer = torch.optim.Adam(logits, settings.arch_lr, betas=(0.0, 0.999), fused=True)
+        self._steering: Steering | None = None
+        optimizer: torch.optim.Optimizer
+        if settings.estimator != "reinforce" and model.latency_loss == "budget":
+            optimizer, self._steering = NaturalGradient(logits, settings.arch_lr), Steering(model)
+        else:  # The paper's.
+            optimizer = torch.optim.Adam(logits, settings.arch_lr, betas=(0.0, 0.999), fused=True)
         fp16 = context.amp_dtype == torch.float16 and settings.estimator != "reinforce"
         self._stepper = Stepper(optimizer, device, fp16)
         self._baseline: Tensor | None = None
         self._updates = phase.steps // settings.arch_every
-        self._sharpening = self._updates * 2 // 3  # The last ones.
+        self._sharpening = self._updates // 2  # The last ones.
 
     def step(self, step: int, images: Tensor, labels: Tensor) -> dict[str, Any]:
         settings = self._context.settings
@@ -56,29 +61,34 @@ class Architect:
         row["arch_skipped"] = self._stepper.step()
         left = self._updates - 1 - step // settings.arch_every
         if left < self._sharpening and settings.sharpen > 1:
-            self._sharpen(settings.sharpen ** (1 / max(self._sharpening, FEW_UPDATES)))
+            self._sharpen(settings.sharpen ** (1 / self._sharpening), settle=left <= self._sharpening // 2)
+        if self._steering is not None:
+            # By degrees: at the budget a dear candidate is seldom drawn, and could not show what it is worth.
+            progress = (self._updates - left) / (self._updates - self._sharpening)
+            self._steering.pull(cast(NaturalGradient, self._stepper.optimizer).rate(), progress)
         if left % -(-self._updates // _SNAPSHOTS) == 0:
             row["probabilities"] = probabilities(self._model)
         return row
 
     @torch.no_grad()
-    def _sharpen(self, factor: float) -> None:
+    def _sharpen(self, factor: float, settle: bool) -> None:
         """Makes the choices decide while the latency loss can still answer.
 
         Left soft, they meet the budget only on average: six candidates at 0.1 each lose to a zero at 0.4, and the
         likeliest network is then far cheaper than the one that the search has been steering.
         """
-        model, scale = self._model, cast(Any, factor)
-        if model.latency_loss == "budget" and model.target_ms is not None:
-            with model.router.phase("architecture"):  # Computed on the device, from the logits as they now are.
-                excess = (model.router.expected_cost() + model.fixed_cost) / model.target_ms - 1
-            scale = torch.where(excess.abs() <= _ON_COURSE, factor, 1.0)
         for choice in self._choices.values():
-            choice.logits.sub_(choice.logits.max()).mul_(scale)
+            choice.logits.sub_(choice.logits.max()).mul_(factor)
+        if self._steering is not None:
+            self._steering.sharpened(factor)
+            if settle:
+                self._steering.settle()
 
     def _loss(self, output: Output, labels: Tensor) -> Tensor:
         smoothing = self._context.settings.label_smoothing
         task = nn.functional.cross_entropy(output.logits, labels, label_smoothing=smoothing)
+        if self._steering is not None:  # It takes the latency loss's step itself.
+            output = output._replace(latency_loss=output.latency_loss.detach())
         return self._model.total_loss(task, output)
 
     @torch.no_grad()
@@ -105,8 +115,11 @@ class Architect:
         return mean
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stepper": self._stepper.state_dict(), "baseline": self._baseline}
+        steering = self._steering and self._steering.state_dict()
+        return {"stepper": self._stepper.state_dict(), "baseline": self._baseline, "steering": steering}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._stepper.load_state_dict(state["stepper"])
+        if self._steering is not None:
+            self._steering.load_state_dict(state["steering"])
         self._baseline = None if state["baseline"] is None else state["baseline"].to(self._context.world.device)

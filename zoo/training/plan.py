@@ -46,7 +46,7 @@ def resolve(settings: Settings, per_epoch: int, searches: bool, trained: bool) -
     settings = _fill(settings, warmup_epochs=settings.epochs / 4, sharpen=100.0 if steers else 1.0)
     if settings.warmup_epochs > settings.epochs:
         raise InputError(f"--warmup-epochs {settings.warmup_epochs:g} is more than --epochs {settings.epochs:g}")
-    # Adam moves a logit by about its rate in each update, so noise alone moves it by about 1 in the whole search.
+    # A logit moves by about its rate in each update, so noise alone moves it by about 1 in the whole search.
     updates = max(1, make_phases(settings, per_epoch, searches)[1].steps // settings.arch_every)
     return _fill(settings, arch_lr=float(f"{min(0.3, updates**-0.5):.2g}"))
 

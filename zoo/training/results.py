@@ -15,7 +15,6 @@ from zoo.errors import InputError
 from zoo.files import write_whole, writing
 from zoo.latency import Setup, measure
 from zoo.models.searchable import Searchable
-from zoo.nas.architect import FEW_UPDATES
 from zoo.pretrained.fields import read_json
 from zoo.pretrained.save import save_model
 from zoo.report import write_report
@@ -26,6 +25,7 @@ from zoo.training.plan import Phase
 from zoo.training.scoring import Score, score
 
 VERSION = 1
+_FEW_UPDATES = 40  # With fewer, noise decides most choices.
 _COLLAPSED = 0.85  # The share of the blocks that could be left out, and were.
 
 
@@ -51,10 +51,10 @@ def announce(console: Console, context: Context, model: Any, phases: list[Phase]
         if model.target_ms and model.target_ms > dearest:
             console.warn("the budget is above the dearest network, so the search is pulled towards that one")
     for phase in phases:
-        if phase.name == "search" and (updates := phase.steps // context.settings.arch_every) < FEW_UPDATES:
+        if phase.name == "search" and (updates := phase.steps // context.settings.arch_every) < _FEW_UPDATES:
             console.warn(
-                f"the architecture gets {updates} updates, and needs about {FEW_UPDATES} to settle on the budget. "
-                "Raise --epochs, or lower --batch-size or --arch-every."
+                f"the architecture gets {updates} updates, too few to tell its candidates apart. "
+                f"For {_FEW_UPDATES} or more, raise --epochs, or lower --batch-size or --arch-every."
             )
     if saved:
         console.say(f"Resuming from step {saved['progress']['step']}.")

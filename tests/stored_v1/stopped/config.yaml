@@ -59,7 +59,7 @@ space:
   first: 0
   head: 8
   image_size: 224
-latency_table: null
+latency_table: latency.json
 target_ms: 0.22
 target_macs: null
 estimator: full
