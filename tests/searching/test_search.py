@@ -149,6 +149,15 @@ def test_the_default_loss_steers_the_expected_cost_to_the_budget(share, shapes, 
     assert found["predicted_macs"] <= target
 
 
+def test_a_saved_supernet_is_searched_again_for_another_budget(shapes, tmp_path):
+    flags = ["--data", shapes, "--epochs", 6, "--output"]
+    assert train_here(*STEER, *flags, tmp_path / "low", "--target-macs", budget_at(0.15)) == 0
+    again = [*SMALL, "--model", tmp_path / "low" / "supernet", "--finetune-epochs", 0, "--arch-every", 1]
+    assert train_here(*again, *flags, tmp_path / "high", "--target-macs", budget_at(0.8)) == 0
+    # One choice may end split, and is then rounded down: at most a fifth of the range.
+    assert budget_at(0.6) < summary(tmp_path / "high")["predicted_macs"] <= budget_at(0.8)
+
+
 def test_a_larger_latency_weight_finds_a_faster_network_and_a_collapse_is_told(shapes, tmp_path, capsys):
     found, warned = [], []
     for weight in (0, 10):

@@ -92,11 +92,36 @@ def test_settling_spends_the_budget_that_a_price_would_leave():
     assert model.likeliest_path() == [0, 1]
 
 
+def test_sharpening_keeps_merit_and_price_apart():
+    model = priced([[0, 4], [0, 3]], 4.5, [[0, 80], [0, 30]])
+    steering = Steering(model)
+    steering.pull(torch.tensor(1e3), 1)
+    for choice in model.blocks:
+        choice.logits.data *= 10
+    steering.sharpened(10, settle=True)
+    assert model.likeliest_path() == [0, 1]
+
+
+@pytest.mark.parametrize(("pinned", "other"), [([0, 5], 0), ([5, 0], 1)])
+def test_a_frozen_choice_stays_and_the_others_make_room(pinned, other):
+    model = priced([[1, 5], [1, 4]], 7.1, [pinned, [0, 50]])
+    model.blocks[0].logits.requires_grad_(False)
+    steering = Steering(model)
+    steering.pull(torch.tensor(1e3), 1)
+    steering.settle()
+    assert model.blocks[0].logits.tolist() == pinned
+    assert model.likeliest_path()[1] == other
+
+
+def test_a_path_that_costs_exactly_the_budget_fits():
+    assert torch.cat(most_merit(torch.tensor([[0, 1.0], [0, 1.0]]), [[0, 1], [0, 2]], 3)).tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_the_path_of_most_merit_is_that_of_brute_force(seed):
     draws = random.Random(seed)
     costs = [[draws.randrange(9) for _ in range(draws.randint(1, 4))] for _ in range(5)]
-    merits, spare = torch.randn(5, 4, generator=torch.Generator().manual_seed(seed)), seed and seed + 0.5
+    merits, spare = torch.randn(5, 4, generator=torch.Generator().manual_seed(seed)), seed * 1.5
     fits = [
         path
         for path in itertools.product(*(range(len(row)) for row in costs))

@@ -68,6 +68,14 @@ class Supernet(MBConvNetwork, Searchable):
                     alike = [other for other in blocks if type(other.expand) is type(block.expand)]
                     _embed(min(alike, key=lambda other: other.get_parameter("depthwise.conv.weight").numel()), block)
 
+    @torch.no_grad()
+    def soften(self) -> None:
+        """Lets a new search overturn an earlier one's sharp choices. The paths keep their order of likelihood."""
+        rows = [choice.logits for choice in self.choices().values()]
+        gap = max(float((row.max() - row).nan_to_num(posinf=0).max()) for row in rows)
+        for row in rows if gap > 1 else ():
+            row.sub_(row.max()).div_(gap)
+
     def labels(self) -> dict[str, list[str]]:
         return {slot.name: [label(block) for block in slot.candidates] for slot in self.space.slots}
 

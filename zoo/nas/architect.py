@@ -78,11 +78,10 @@ class Architect:
         likeliest network is then far cheaper than the one that the search has been steering.
         """
         for choice in self._choices.values():
-            choice.logits.sub_(choice.logits.max()).mul_(factor)
+            if choice.logits.requires_grad:
+                choice.logits.sub_(choice.logits.max()).mul_(factor)
         if self._steering is not None:
-            self._steering.sharpened(factor)
-            if settle:
-                self._steering.settle()
+            self._steering.sharpened(factor, settle)
 
     def _loss(self, output: Output, labels: Tensor) -> Tensor:
         smoothing = self._context.settings.label_smoothing

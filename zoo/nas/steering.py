@@ -21,12 +21,12 @@ def most_merit(merits: Tensor, costs: Sequence[Sequence[float]], spare: float) -
 
     Unlike `best_within` it never makes the host wait, and for that it rounds each cost up to a cell of a grid.
     """
-    device, cell = merits.device, max(spare, 1e-30) / _CELLS
-    room = torch.arange(_CELLS + 1, device=device)
-    best, stages = merits.new_zeros(_CELLS + 1), []  # For each room, the most merit that fits it.
+    cell = 2.0 ** math.ceil(math.log2(max(spare, 1e-30) / _CELLS))  # A power of two, so that whole costs stay exact.
+    room = torch.arange(int(spare / cell) + 1, device=merits.device)
+    best, stages = merits.new_zeros(len(room)), []  # For each room, the most merit that fits it.
     for row_merits, row in zip(merits, costs, strict=True):
         cells = [math.ceil(min((cost - min(row)) / cell, _CELLS + 1)) for cost in row]
-        sizes = torch.tensor(cells).to(device, non_blocking=True)
+        sizes = torch.tensor(cells).to(merits.device, non_blocking=True)
         rest = room - sizes[:, None]
         best, ways = torch.where(rest >= 0, best[rest.clamp(min=0)] + row_merits[: len(row), None], -math.inf).max(0)
         stages.append((ways, sizes))
@@ -50,6 +50,9 @@ class Steering:
         self._logits = [choice.logits for choice in model.choices().values()]
         shares = [torch.tensor(row, dtype=torch.float64) / self._budget for row in model.costs()]
         self._shares = pad_sequence(shares, batch_first=True).to(self._logits[0].device, non_blocking=True)
+        frozen = torch.tensor([not logits.requires_grad for logits in self._logits])
+        self._frozen = frozen[:, None].to(self._shares.device, non_blocking=True)
+        self._charged = self._shares.masked_fill(self._frozen, 0)
         self._price = self._shares.new_zeros(())
         self._start = self._expected(self._table())
         self._scale, self._settled = 1.0, False
@@ -70,31 +73,36 @@ class Steering:
         for _ in range(_ROUNDS):  # Many points at once, since the host may not wait for a bisection's answers.
             width = width / _POINTS
             steps = low + width * torch.arange(1, _POINTS, device=table.device)
-            excess = self._expected(table - steps[:, None, None] * self._shares) - aim
+            excess = self._expected(table - steps[:, None, None] * self._charged) - aim
             low = low + width * (steps < longest * (excess / ROUNDED).clamp(-1, 1)).sum()
         step = low + width / 2
         self._price += step
-        for logits, shares in zip(self._logits, self._shares, strict=True):
+        for logits, shares in zip(self._logits, self._charged, strict=True):
             logits.sub_(step * shares[: len(logits)])
 
-    def sharpened(self, factor: float) -> None:
-        """The logits were multiplied by `factor`."""
+    def sharpened(self, factor: float, settle: bool) -> None:
+        """The logits were multiplied by `factor`. A run that was lengthened after it had settled settles again."""
         self._price *= factor
         self._scale *= factor
+        if settle and not self._settled:
+            self.settle()
+        self._settled = settle
 
     @torch.no_grad()
     def settle(self) -> None:
-        """Once, makes the path of most merit within the budget the likeliest.
+        """Makes the path of most merit within the budget the likeliest.
 
         A price alone ends with some choice split between two candidates. Taking the cheaper of them wastes budget.
         """
-        if self._settled or not self._model.latency_weight:
+        if not self._model.latency_weight:
             return
-        self._settled = True
-        merits = self._table() + self._price.clamp(min=0) * self._shares
+        # A negative price stays in: without it, the path could cost far less than the budget.
+        merits = self._table() + self._price.clamp(min=0) * self._charged
+        merits.masked_fill_(self._frozen & (merits < merits.amax(1, keepdim=True)), -math.inf)
         path = most_merit(merits, self._model.costs(), self._budget - self._model.cost_range()[0])
         for logits, way in zip(self._logits, path, strict=True):
-            logits.index_copy_(0, way, logits.amax(0, keepdim=True) + _LEAD)
+            if logits.requires_grad:
+                logits.index_copy_(0, way, logits.amax(0, keepdim=True) + _LEAD)
 
     def state_dict(self) -> dict[str, Any]:
         return {"price": self._price, "start": self._start, "scale": self._scale, "settled": self._settled}

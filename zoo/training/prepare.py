@@ -99,7 +99,9 @@ def build_model(settings: Settings, kind: Kind, data: Data) -> tuple[Any, Settin
         dropout=settings.dropout,
         space=settings.space,
     )
-    if isinstance(model, Supernet) and not kind.trained:
+    if isinstance(model, Supernet) and kind.trained:
+        model.soften()
+    elif isinstance(model, Supernet):
         model.align()
     if isinstance(model, Network) and not kind.trained:
         model.start_small()
