@@ -76,6 +76,7 @@ def test_a_broken_transfer_is_retried_then_reported(url, server, cache, saved, m
     with pytest.raises(zoo.InputError, match=f"{message}.*tried 3 times"):
         zoo.create_model(url)
     assert _only_the_config_is_cached(cache, server)
+    monkeypatch.setenv("ZOO_DOWNLOAD_TIMEOUT", "2")  # So that a pause of this process is not taken for a stall.
     assert same_weights(zoo.create_model(url), saved[0]) and server.gets[WEIGHTS] == 5
 
 

@@ -66,8 +66,9 @@ def test_an_example_runs_under_torchrun():
 )
 def test_the_example_learns_and_its_ranks_agree(command, says):
     name, *flags = command.split()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    printed, _ = run_ranks(partial(as_script, name, flags, port))
+    with socket.socket() as held:  # Bound but not listening: rank 0 may take the port, and nobody is handed it.
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        printed, _ = run_ranks(partial(as_script, name, flags, held.getsockname()[1]))
     assert_trained(printed)
     assert says in printed

@@ -68,13 +68,19 @@ def wait_for(condition, seconds=90):
 
 
 def processes(mark):
-    """The live processes that hold the file `mark` open, as a job's processes hold its log."""
+    """The live processes that hold the file `mark` open, as a job's processes hold its log. Oldest first."""
     found = []
     for entry in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if os.readlink(entry / "fd" / "1") == str(mark):
-                found.append(int(entry.name))
-    return sorted(found)
+                started = (entry / "stat").read_text().rpartition(") ")[2].split()[19]  # Process ids wrap around.
+                found.append((int(started), int(entry.name)))
+    return [pid for _, pid in sorted(found)]
+
+
+def kill_if_alive(pid):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
 
 
 def _job_main(flags, folder, log, patch):

@@ -14,7 +14,9 @@ import pytest
 import safetensors.torch
 import torch
 
+from zoo.training import launch
 from zoo.training.learner import Learner
+from zoo.training.world import World
 from zoo.training.wrapped import Wrapped
 
 from .jobs import FIXED, ROOT, SEARCH, before_step, processes, rows, saved_steps, snapshot, summary, wait_for
@@ -60,13 +62,30 @@ def test_a_killed_process_ends_the_job_with_no_orphans(jobs, shapes, victim):
     assert "Traceback" not in job.output
 
 
+def lose_rank_1_between_slow_polls():
+    launch.LaunchConfig = partial(launch.LaunchConfig, monitor_interval=2)
+    total = World.sum
+
+    def dying(self, *args):
+        if self.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return total(self, *args)
+
+    World.sum = dying
+
+
+def test_the_killed_rank_is_named_and_not_the_one_that_lost_it(jobs, shapes):
+    flags = [*FIXED, "--data", shapes, "--output", "run"]
+    assert "rank 1 was killed by SIGKILL" in jobs.run(*flags, patch=lose_rank_1_between_slow_polls, code=137)
+
+
 def test_a_frozen_rank_is_given_up_after_the_timeout(jobs, shapes):
     def ended():
         return "cannot go on with the others" in job.output
 
-    job = start_endless(jobs, shapes, "--timeout", 4)
+    job = start_endless(jobs, shapes, "--timeout", 10)  # It covers the healthy start too.
     os.kill(job.ranks()[1], signal.SIGSTOP)
-    wait_for(ended, 30)
+    wait_for(ended, 36)
 
 
 def test_torchrun_restarts_a_job_that_lost_a_rank(shapes, tmp_path):
@@ -150,7 +169,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(jobs, shapes):
 def test_a_second_run_on_a_live_folder_is_refused(jobs, shapes):
     job = start_endless(jobs, shapes)
     assert "in use by a run that is still going" in jobs.run("--resume", "--output", "run", code=2)
-    steps = len(rows(jobs.folder / "run"))
+    steps = (jobs.folder / "run" / "metrics.jsonl").read_text().count("\n")  # Its last line may be half written.
     time.sleep(0.2)
     os.kill(job.pid, signal.SIGTERM)
     job.wait()

@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 
 import pytest
 
-from .jobs import ROOT, SPACE, processes, rows, saved_steps, summary, wait_for
+from .jobs import ROOT, SPACE, kill_if_alive, processes, rows, saved_steps, summary, wait_for
 
 
 def ip(*words):
@@ -35,7 +34,7 @@ def hosts():
     finally:
         for name in names:
             for pid in subprocess.run(["ip", "netns", "pids", name], capture_output=True, text=True).stdout.split():
-                os.kill(int(pid), signal.SIGKILL)
+                kill_if_alive(int(pid))
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
@@ -59,7 +58,7 @@ def test_a_job_on_two_machines_takes_settings_table_and_state_from_the_first(hos
     launchers = launch(hosts, folders)
     wait_for(lambda: max(saved_steps(first / "run"), default=0) >= 3 or launchers[0].poll() is not None, 150)
     for pid in processes(second / "log"):
-        os.kill(pid, signal.SIGKILL)
+        kill_if_alive(pid)
     assert all(launcher.wait(60) for launcher in launchers)
     table = (first / "run" / "latency.json").read_bytes()
     assert [launcher.wait(150) for launcher in launch(hosts, folders)] == [0, 0], (first / "log").read_text()

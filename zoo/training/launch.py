@@ -26,6 +26,8 @@ from zoo.training.job import run_job
 from zoo.training.settings import check
 from zoo.training.world import Stopped, World, cores, gpus_for
 
+_GRACE = 3.0  # Seconds, many times the launcher's polling interval.
+
 
 def launch(flags: dict[str, Any]) -> int:
     flags = check(flags, as_flags=True)
@@ -100,6 +102,7 @@ def _run(world: World, flags: dict[str, Any]) -> int:
     except Exception as error:
         if isinstance(error, router.OutOfStepError | dist.DistError) or "gloo/transport" in str(error):
             print(f"error: rank {world.rank} cannot go on with the others: {one_line(error)}", file=sys.stderr)
+            time.sleep(_GRACE)  # The launcher names only the first rank that it finds dead, which must not be this one.
         else:
             traceback.print_exc()
         return 1
