@@ -154,6 +154,10 @@ def test_a_saved_supernet_is_searched_again_for_another_budget(shapes, tmp_path)
     assert train_here(*STEER, *flags, tmp_path / "low", "--target-macs", budget_at(0.15)) == 0
     again = [*SMALL, "--model", tmp_path / "low" / "supernet", "--finetune-epochs", 0, "--arch-every", 1]
     assert train_here(*again, *flags, tmp_path / "high", "--target-macs", budget_at(0.8)) == 0
+    low, high = (
+        [row["probabilities"] for row in rows(tmp_path / n) if "probabilities" in row] for n in ("low", "high")
+    )
+    assert min(low[-1]) < 1e-6 and min(high[0]) > 0.01  # Every candidate is drawn again.
     # One choice may end split, and is then rounded down: at most a fifth of the range.
     assert budget_at(0.6) < summary(tmp_path / "high")["predicted_macs"] <= budget_at(0.8)
 

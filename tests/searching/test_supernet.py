@@ -214,3 +214,15 @@ def test_a_network_that_starts_small_has_silent_branches_and_3x3_kernels_that_ca
     assert kernel[0, 0].ne(0).sum(1).tolist() == [0, 3, 3, 3, 0]
     network(images).square().mean().backward()
     assert kernel.grad[:, 0, 0, 0].any()
+
+
+def test_softening_keeps_the_likeliest_path_of_every_budget():
+    torch.manual_seed(0)
+    model = zoo.create_model("proxyless", space="small", num_classes=10)
+    for choice in model.choices().values():
+        choice.logits.data.normal_(std=300)
+    budgets = torch.linspace(*model.cost_range(), 10)[1:-1].tolist()
+    before = [model.likeliest_path(budget) for budget in budgets]
+    model.soften()
+    assert [model.likeliest_path(budget) for budget in budgets] == before
+    assert all(choice.logits.softmax(0).min() > 0.05 for choice in model.choices().values())
