@@ -27,7 +27,7 @@ SIZES = {
     "proxyless_mobile_14": (6_857_568, 580_883_408),
     "proxyless_cpu": (4_361_648, 439_243_864),
     "proxyless_gpu": (7_119_848, 465_260_160),
-    "proxyless_fashion": (120_850, 4_247_256),
+    "proxyless_fashion": (181_306, 6_343_824),
 }
 
 

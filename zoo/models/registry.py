@@ -41,7 +41,7 @@ REGISTRY = {
     "proxyless_cpu": fixed(published.CPU),
     "proxyless_gpu": fixed(published.GPU),
     "proxyless_fashion": fixed(
-        "stem16s1 k5e3c24s2 zero k5e3c48s2 zero k5e3c48s1 k5e3c80s2 k5e3c80s1 head256", 10, (1, 28, 28)
+        "stem16s1 k5e6c24s2 zero k5e6c48s2 zero zero k5e6c80s2 k5e6c80s1 head256", 10, (1, 28, 28)
     ),
 }
 
