@@ -25,7 +25,7 @@ from zoo.models.architecture import Architecture
 from zoo.models.layers import layers_of
 from zoo.models.network import Network
 from zoo.models.space import Space, open_space
-from zoo.training.checkpoints import load_newest
+from zoo.runs.checkpoints import load_newest
 
 KINDS = ("searched", "random", "uniform")
 NEARLY = 0.9  # A random network must use this share of the budget: a small one would be too easy to beat.

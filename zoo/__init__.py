@@ -3,10 +3,10 @@
 from zoo.depth import add_stochastic_depth, register_block
 from zoo.errors import InputError
 from zoo.factory import create_model
-from zoo.models.registry import list_models
+from zoo.job.library import search
 from zoo.models.space import Space
-from zoo.nas.library import search
 from zoo.pretrained.save import save_model, save_proxylessnas
+from zoo.registry import list_models
 from zoo.timm_entry import register_with_timm as _register_with_timm
 
 __all__ = [

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import InputError
-from zoo.files import write_whole
-from zoo.latency.exporting import exporting, free_batch, import_extra, open_session, own_onnx, traceable, traced_onnx
 from zoo.latency.measuring import random_batch
+from zoo.latency.onnx_export import exporting, free_batch, import_extra, open_session, own_onnx, traceable, traced_onnx
 from zoo.latency.steps import private_randomness
-from zoo.models.checks import one_line
 from zoo.models.searchable import Searchable
+from zoo.util.checks import one_line
+from zoo.util.files import write_whole
 
 __all__ = ["write_exported", "write_onnx"]
 

@@ -7,17 +7,17 @@ from typing import Any
 
 from zoo.errors import InputError
 from zoo.models import from_timm
-from zoo.models.build import Size, build, image_sides, settle_cfg
-from zoo.models.checks import channel_count, class_count, one_line, show, whole
 from zoo.models.features import as_features
-from zoo.models.registry import REGISTRY
 from zoo.models.small_images import admit_small_images
+from zoo.pretrained.build import Size, build, image_sides, settle_cfg
 from zoo.pretrained.catalog import PUBLISHED, SOURCE_KEYS, own_cfg
 from zoo.pretrained.recipe import Recipe, pool_of
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.resolve import Source, resolve
 from zoo.pretrained.sources import Location, fetch_weights, locate_weights
 from zoo.pretrained.weights import load_weights, source_shape
+from zoo.registry import REGISTRY
+from zoo.util.checks import channel_count, class_count, one_line, show, whole
 
 PathLike = str | os.PathLike[str]
 

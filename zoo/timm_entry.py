@@ -11,11 +11,11 @@ from torch import nn
 
 from zoo.errors import InputError
 from zoo.factory import create_model
-from zoo.models.build import settle_cfg
-from zoo.models.checks import show
-from zoo.models.registry import REGISTRY
+from zoo.pretrained.build import settle_cfg
 from zoo.pretrained.catalog import default_cfg
 from zoo.pretrained.recipe import DATA_KEYS
+from zoo.registry import REGISTRY
+from zoo.util.checks import show
 
 _OUR_TERMS = {"drop_rate": "dropout", "drop_path_rate": "drop_rate", "img_size": "image_size"}
 

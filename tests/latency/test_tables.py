@@ -15,7 +15,7 @@ import pytest
 import zoo
 from tests.models.server import Server
 from zoo.cli import main
-from zoo.latency import authors, open_table
+from zoo.latency import open_table, published
 
 SPACE = {"widths": [8], "depths": [2], "strides": [2], "kernels": [3, 5], "expansions": [2], "stem": 8, "first": 0}
 SPACE["head"] = 16
@@ -162,8 +162,8 @@ def test_the_authors_table_downloads_by_name_once(tmp_path, monkeypatch):
     digest = hashlib.sha1(b"blob %d\0" % len(body) + body).hexdigest()
     with Server() as server:
         server.files["/mobile_trim.yaml"] = body
-        monkeypatch.setattr(authors, "PUBLISHED_URL", server.url + "/mobile_trim.yaml")
-        monkeypatch.setattr(authors, "PUBLISHED_HASH", f"git-sha1:{digest}")
+        monkeypatch.setattr(published, "PUBLISHED_URL", server.url + "/mobile_trim.yaml")
+        monkeypatch.setattr(published, "PUBLISHED_HASH", f"git-sha1:{digest}")
         assert costs("mobile") == costs("mobile") == COSTS
         assert server.gets["/mobile_trim.yaml"] == 1
 
@@ -171,7 +171,7 @@ def test_the_authors_table_downloads_by_name_once(tmp_path, monkeypatch):
 @pytest.mark.skipif(not PUBLISHED.exists(), reason="the authors' table has no licence, so it is not in this repository")
 def test_the_published_table_prices_the_papers_space():
     body = PUBLISHED.read_bytes()
-    assert f"git-sha1:{hashlib.sha1(b'blob %d%c' % (len(body), 0) + body).hexdigest()}" == authors.PUBLISHED_HASH
+    assert f"git-sha1:{hashlib.sha1(b'blob %d%c' % (len(body), 0) + body).hexdigest()}" == published.PUBLISHED_HASH
     model = zoo.create_model("proxyless", latency_table=PUBLISHED)
     expected = model.router.expected_cost().item() + model.fixed_cost
     assert (*model.cost_range(), expected) == pytest.approx((29.609, 191.030, 113.988), abs=1e-3)

@@ -8,7 +8,7 @@ from huggingface_hub import constants
 import zoo
 from tests.models.helpers import tiny
 from tests.models.server import Server, use_hub
-from zoo.pretrained import download
+from zoo.util import download
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import torch
 import zoo
 from tests.models.helpers import cached_files, predict, same_weights, stir, tiny
 from tests.models.server import PAGE
-from zoo.pretrained import download
+from zoo.util import download
 
 REPO = "/lab/net/resolve/main"
 WEIGHTS = f"{REPO}/model.safetensors"

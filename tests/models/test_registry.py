@@ -8,8 +8,8 @@ from timm.data import resolve_data_config
 
 import zoo
 from tests.models.helpers import logits, macs, predict, same_weights
+from zoo import registry
 from zoo.cli.listing import count_macs
-from zoo.models import registry
 
 # Parameters, and the MACs of one image in eval mode. The untrained supernet then takes k3e3 everywhere.
 SIZES = {

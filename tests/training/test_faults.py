@@ -14,7 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from zoo.training import launch
+from zoo.job import launch
 from zoo.training.learner import Learner
 from zoo.training.world import World
 from zoo.training.wrapped import Wrapped

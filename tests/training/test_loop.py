@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 import zoo
 from tests.models import reference
-from zoo.training import loop, prepare
+from zoo.job import prepare
+from zoo.training import loop
 from zoo.training.scoring import Score
 from zoo.training.wrapped import Wrapped
 

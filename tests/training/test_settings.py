@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from zoo.cli import main
-from zoo.training.config import RECIPES, read_config, with_config
+from zoo.runs.config import RECIPES, read_config, with_config
 
 from .jobs import FIXED, SEARCH, SMALL, rows, snapshot, summary, train_here, weights
 

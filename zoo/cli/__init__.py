@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from zoo.errors import InputError
-from zoo.models.checks import suggest
+from zoo.util.checks import suggest
 
 __all__ = ["main"]
 

@@ -3,9 +3,9 @@
 import argparse
 import json
 
-from zoo.results.evaluating import SPLITS, evaluate
-from zoo.results.output import say, warn
-from zoo.training.settings import check
+from zoo.inference.evaluate import SPLITS, evaluate
+from zoo.inference.output import say, warn
+from zoo.settings import check
 
 _SETTINGS = ("data", "pretrained", "seed", "skip_corrupt", "batch_size", "device")
 

@@ -3,12 +3,12 @@
 import argparse
 
 from zoo.errors import InputError
-from zoo.results.exporting import export_search
-from zoo.results.files import export_files
-from zoo.results.run import Run, locked
-from zoo.results.saved import local_path
-from zoo.training.folder import is_run
-from zoo.training.settings import check
+from zoo.inference.export_files import export_files
+from zoo.inference.export_search import export_search
+from zoo.inference.saved import local_path
+from zoo.runs.finished import Run, locked
+from zoo.runs.folder import is_run
+from zoo.settings import check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

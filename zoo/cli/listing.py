@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from zoo.errors import InputError
 from zoo.factory import create_model
-from zoo.models.checks import show, suggest
-from zoo.models.registry import list_models
 from zoo.models.supernet import Supernet
 from zoo.pretrained.catalog import PUBLISHED
+from zoo.registry import list_models
+from zoo.util.checks import show, suggest
 
 _COLUMNS = ("model", "input", "parameters", "MACs", "top-1", "licence", "weights")
 _NUMBERS = ("parameters", "MACs", "top-1")

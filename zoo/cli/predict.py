@@ -5,12 +5,12 @@ import sys
 from collections.abc import Iterator
 
 from zoo.data.stores import printable
-from zoo.models.checks import MAX_CLASSES, whole
-from zoo.results.evaluating import BATCH_SIZE
-from zoo.results.output import as_csv, as_json, as_text, say
-from zoo.results.predicting import Prediction, find_images, predict
-from zoo.results.saved import one_process, open_classifier
-from zoo.training.settings import check
+from zoo.inference.evaluate import BATCH_SIZE
+from zoo.inference.output import as_csv, as_json, as_text, say
+from zoo.inference.predict import Prediction, find_images, predict
+from zoo.inference.saved import one_process, open_classifier
+from zoo.settings import check
+from zoo.util.checks import MAX_CLASSES, whole
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

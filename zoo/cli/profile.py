@@ -8,15 +8,15 @@ import torch
 
 from zoo.data import load_data
 from zoo.errors import InputError
-from zoo.files import check_writable
 from zoo.latency import Setup, Table, profile
 from zoo.latency.keys import distinct_layers
 from zoo.latency.profiling import DEFAULT_SECONDS
 from zoo.latency.setups import GPU_BATCH, RUNTIMES
 from zoo.latency.template import write_template
-from zoo.models.checks import MAX_IMAGE_SIZE, channel_count, class_count, whole
 from zoo.models.space import SMALL_IMAGES, Space, open_space
-from zoo.textfile import parse_yaml
+from zoo.util.checks import MAX_IMAGE_SIZE, channel_count, class_count, whole
+from zoo.util.files import check_writable
+from zoo.util.text import parse_yaml
 
 NOISY_SPREAD = 0.25
 POOR_FIT = 0.05

@@ -4,8 +4,8 @@ import argparse
 import functools
 from typing import Any
 
-from zoo.training.launch import launch
-from zoo.training.settings import OPTIONS, flag
+from zoo.job.launch import launch
+from zoo.settings import OPTIONS, flag
 
 
 def _add_settings(parser: argparse.ArgumentParser, everything: bool) -> None:

@@ -8,7 +8,7 @@ import router
 from zoo.depth.forward import BranchScale, check_patchable, offer_checkpointing, patch
 from zoo.depth.rules import Rule, drop_path_slots, likely_blocks, rule_for, split_blocks, type_name
 from zoo.errors import InputError
-from zoo.models.checks import rate, survivals
+from zoo.util.checks import rate, survivals
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from zoo.errors import InputError
 from zoo.latency.stored import milliseconds
-from zoo.models.checks import show
+from zoo.util.checks import show
 
 _AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}")
 _PLAIN = re.compile(r"[-+]?(\d+|(?=[.,]\d))(?:(?P<mark>[.,])\d*)?(e[-+]?\d+)?|[-+]?(nan|inf|infinity)")

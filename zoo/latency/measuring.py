@@ -12,7 +12,7 @@ from zoo.latency.setups import Setup, usable_device
 from zoo.latency.statistic import summarise
 from zoo.latency.steps import inputs_for, private_randomness, step_for
 from zoo.latency.timing import Chain, interleave
-from zoo.models.checks import number, show, whole
+from zoo.util.checks import number, show, whole
 
 _SECONDS = 3.0
 MAX_SECONDS = 86_400

@@ -14,10 +14,10 @@ from zoo.latency.steps import inputs_for, keep_scale, private_randomness, step_f
 from zoo.latency.table import Table
 from zoo.latency.timing import Chain, Step, interleave
 from zoo.models.architecture import Architecture
-from zoo.models.checks import MAX_IMAGE_SIZE, channel_count, class_count, number, whole
 from zoo.models.layers import Layer, layers_of
 from zoo.models.network import Network
 from zoo.models.space import Space, open_space
+from zoo.util.checks import MAX_IMAGE_SIZE, channel_count, class_count, number, whole
 
 CALIBRATION_NETWORKS = 16
 DEFAULT_SECONDS = 6.0

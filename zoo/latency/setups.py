@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from zoo.errors import InputError
-from zoo.latency.exporting import import_extra
-from zoo.models.checks import show, whole
+from zoo.latency.onnx_export import import_extra
+from zoo.util.checks import show, whole
 
 RUNTIMES = ("torch", "onnxruntime")
 GPU_BATCH = 64  # At batch 1 a GPU waits for the host, and every candidate costs the same.

@@ -11,7 +11,7 @@ from zoo.latency.cells import clean, read_times
 from zoo.latency.keys import is_key
 from zoo.latency.stored import check_version
 from zoo.latency.table import Entry, Table
-from zoo.models.checks import one_line
+from zoo.util.checks import one_line
 
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 100

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import InputError
-from zoo.latency import authors
+from zoo.latency import published
 from zoo.latency.sheet import parse_sheet, read_sheet
 from zoo.latency.stored import read_stored
 from zoo.latency.table import Table
-from zoo.models.checks import one_line, show, suggest
-from zoo.textfile import parse_yaml, read_text
+from zoo.util.checks import one_line, show, suggest
+from zoo.util.text import parse_yaml, read_text
 
 MAX_BYTES = 16 << 20
 MAX_YAML_BYTES = 1 << 19  # The parser needs seconds for each megabyte.
-NAMES = ("macs", *authors.PUBLISHED_NAMES)
+NAMES = ("macs", *published.PUBLISHED_NAMES)
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -31,8 +31,8 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _from_mapping(values: Mapping[Any, Any]) -> Table:
-    theirs = any(authors.is_authors(str(key)) for key in values)
-    return authors.read_authors(values) if theirs else read_stored(values)
+    theirs = any(published.is_authors(str(key)) for key in values)
+    return published.read_authors(values) if theirs else read_stored(values)
 
 
 def _from_text(text: str) -> Table:
@@ -46,10 +46,10 @@ def _from_text(text: str) -> Table:
         return _from_mapping(values)
     if sheet := parse_sheet(text):
         return read_sheet(sheet)
-    if authors.is_authors(text):
+    if published.is_authors(text):
         if len(text) > MAX_YAML_BYTES:
             raise InputError(f"it is larger than the limit for YAML of {MAX_YAML_BYTES >> 10} KiB")
-        return authors.read_authors(parse_yaml(text))
+        return published.read_authors(parse_yaml(text))
     if not re.search(r"\S", text):
         raise InputError("it is empty")
     raise InputError(
@@ -82,8 +82,8 @@ def open_table(source: Table | Mapping[str, Any] | str | os.PathLike[str]) -> Ta
     path = Path(os.path.expanduser(name))
     if name.lower() == "macs":
         return Table("macs", name="macs")
-    if name.lower() in authors.PUBLISHED_NAMES:
-        path = authors.fetch_published()
+    if name.lower() in published.PUBLISHED_NAMES:
+        path = published.fetch_published()
     elif not name or not os.path.exists(path):
         raise InputError(
             f"latency table {name!r} is neither a file nor one of {', '.join(NAMES)}{suggest(name, NAMES)}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo.latency.exporting import onnx_bytes, open_session
+from zoo.latency.onnx_export import onnx_bytes, open_session
 from zoo.latency.setups import Setup, usable_device
 from zoo.latency.timing import Step
 

@@ -8,7 +8,7 @@ from zoo.errors import InputError
 from zoo.latency.keys import is_key
 from zoo.latency.setups import Setup
 from zoo.latency.table import FORMAT, MAX_MS, ORIGINS, VERSION, Calibration, Entry, Table
-from zoo.models.checks import number, show, suggest, whole
+from zoo.util.checks import number, show, suggest, whole
 
 _KEYS = ("format", "version", "origin", "unit", "setup", "hardware", "calibration", "entries")
 

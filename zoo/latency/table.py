@@ -10,11 +10,11 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from zoo.errors import InputError
-from zoo.files import write_whole
 from zoo.latency.keys import distinct_layers, input_side, key_of
 from zoo.latency.setups import Setup
 from zoo.models.layers import Layer
 from zoo.models.space import SPACES, Space
+from zoo.util.files import write_whole
 
 FORMAT = "dynamic-zoo latency table"
 VERSION = 1

@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 
 from zoo.errors import InputError
-from zoo.files import write_whole
-from zoo.latency.exporting import import_extra, own_onnx
 from zoo.latency.keys import distinct_layers
+from zoo.latency.onnx_export import import_extra, own_onnx
 from zoo.latency.steps import keep_scale, private_randomness
 from zoo.latency.table import VERSION
 from zoo.models.layers import Layer
 from zoo.models.space import Space
+from zoo.util.files import write_whole
 
 SHEET_NAME = "latency.csv"
 

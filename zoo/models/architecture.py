@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from zoo.errors import InputError
-from zoo.models.checks import number, parameter_count, show, whole
+from zoo.util.checks import number, parameter_count, show, whole
 
 MAX_BLOCKS = 500
 MAX_WIDTH = 8192

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import router
 from zoo.errors import InputError
-from zoo.models.checks import channel_count, class_count, parameter_count, rate, show
+from zoo.util.checks import channel_count, class_count, parameter_count, rate, show
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

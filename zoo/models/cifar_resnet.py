@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import router
 from zoo.models.base import BlockNetwork
-from zoo.models.checks import channel_count, survivals
+from zoo.util.checks import channel_count, survivals
 
 WIDTHS = (16, 32, 64)
 CIFAR_MEAN = (0.4914, 0.4822, 0.4465)

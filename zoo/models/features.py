@@ -10,7 +10,7 @@ import router
 from zoo.depth.forward import offer_checkpointing
 from zoo.errors import InputError
 from zoo.models.base import BlockNetwork
-from zoo.models.checks import show, whole
+from zoo.util.checks import show, whole
 
 
 class BlockFeatures(FeatureListNet):

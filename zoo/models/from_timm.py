@@ -15,7 +15,7 @@ import router
 from zoo.depth import add_stochastic_depth
 from zoo.depth.forward import offer_checkpointing
 from zoo.errors import InputError
-from zoo.models.checks import one_line, parameter_count, rate, show, suggest
+from zoo.util.checks import one_line, parameter_count, rate, show, suggest
 
 MAX_TENSORS = 5000
 MAX_OPTION = 65_536

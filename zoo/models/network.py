@@ -9,8 +9,8 @@ from torch import nn
 from zoo.errors import InputError
 from zoo.models.architecture import Architecture
 from zoo.models.base import BlockNetwork
-from zoo.models.checks import channel_count, number
 from zoo.models.mbconv import BN_EPS, BN_MOMENTUM, MBConv, conv_bn
+from zoo.util.checks import channel_count, number
 
 
 class MBConvNetwork(BlockNetwork):

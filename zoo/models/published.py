@@ -1,5 +1,9 @@
 """The four networks published with ProxylessNAS (Cai, Zhu and Han, 2019). One line for each stage."""
 
+PROXYLESS_FILES = (
+    "https://raw.githubusercontent.com/han-cai/files/a7c9bcd525e17404968bc55aa43772bf7e51909e/proxylessnas"
+)
+
 MOBILE = """
     stem32s2 k3e1c16
     k5e3c32s2 k3e3c32 zero zero

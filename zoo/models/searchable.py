@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from router import Choice, Router
 from zoo.errors import InputError
 from zoo.models.budget import best_within, total
-from zoo.models.checks import number, show
+from zoo.util.checks import number, show
 
 # Each loss's default weight. The last two are the paper's; for "log" the weight is the exponent.
 LATENCY_LOSSES = {"budget": 2.0, "linear": 0.1, "log": 0.3}

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zoo.errors import InputError
-from zoo.models.checks import one_line
+from zoo.util.checks import one_line
 
 _SIDES = (32, 64, 96, 128)
 

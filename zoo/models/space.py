@@ -8,9 +8,9 @@ from typing import Any
 
 from zoo.errors import InputError
 from zoo.models.architecture import MAX_BLOCKS, MAX_EXPANSION, MAX_STRIDE, MAX_WIDTH, Architecture, Block, odd_kernel
-from zoo.models.checks import MAX_IMAGE_SIZE, number, parameter_count, show, suggest, whole
 from zoo.models.layers import Layer, label, layers_of
-from zoo.textfile import parse_yaml, read_text
+from zoo.util.checks import MAX_IMAGE_SIZE, number, parameter_count, show, suggest, whole
+from zoo.util.text import parse_yaml, read_text
 
 VERSION = 1
 MAX_CANDIDATES = 128

@@ -2,18 +2,30 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 import router
-from zoo.models.checks import MAX_IMAGE_SIZE, whole
 from zoo.models.layers import Layer, label
 from zoo.models.mbconv import MBConv
 from zoo.models.network import MBConvNetwork, Network
 from zoo.models.searchable import Output, Searchable
-from zoo.models.space import SPACES, Space, open_space
+from zoo.models.space import SPACES, Space
+from zoo.util.checks import MAX_IMAGE_SIZE, whole
+
+
+class Prices(Protocol):
+    """What a supernet asks of a latency table."""
+
+    @property
+    def unit(self) -> str: ...
+    @property
+    def overhead(self) -> float: ...
+    def price(self, layer: Layer) -> float: ...
+    def check(self, space: Space, image_size: int, in_chans: int, num_classes: int) -> None: ...
+    def to_dict(self) -> dict[str, Any]: ...
 
 
 class Supernet(MBConvNetwork, Searchable):
@@ -29,11 +41,8 @@ class Supernet(MBConvNetwork, Searchable):
         self.pretrained_cfg["input_size"] = (self.in_chans, self.image_size, self.image_size)
         self.price(None)
 
-    def price(self, latency_table: Any) -> None:
-        """Gives every layer its cost from a table or, with None, in millions of MACs."""
-        from zoo.latency import open_table  # Its downloads import the registry, which imports this module.
-
-        table = None if latency_table is None else open_table(latency_table)
+    def price(self, table: Prices | None) -> None:
+        """Gives every layer its cost from an opened table or, with None, in millions of MACs."""
         if table is not None:
             table.check(self.space, self.image_size, self.in_chans, self.num_classes)
 
@@ -119,25 +128,3 @@ def _embed(small: MBConv, block: MBConv) -> None:
     margin = (new["depthwise.conv.weight"].shape[-1] - kernel) // 2
     new["depthwise.conv.weight"][:mid] = nn.functional.pad(old["depthwise.conv.weight"], [margin] * 4)
     new["project.conv.weight"].zero_()[:, :mid] = old["project.conv.weight"]
-
-
-def proxyless(
-    num_classes: int = 1000,
-    in_chans: int = 3,
-    *,
-    space: Any = "imagenet",
-    image_size: int | None = None,
-    latency_table: Any = None,
-    target_ms: float | None = None,
-    latency_loss: str = "budget",
-    latency_weight: float | None = None,
-    dropout: float = 0.0,
-    seed: int | None = None,
-) -> Supernet:
-    """With no table, costs and `target_ms` are in millions of MACs. With no target, the latency loss is zero."""
-    space = open_space(space)
-    model = Supernet(space, space.image_size if image_size is None else image_size, num_classes, in_chans, dropout)
-    if latency_table is not None:
-        model.price(latency_table)
-    model.steer(target_ms, latency_loss, latency_weight)
-    return router.attach(model, seed)

@@ -9,12 +9,12 @@ from torch import Tensor
 from zoo.errors import InputError
 from zoo.models import architecture as limits
 from zoo.models.architecture import MAX_WIDTH, Architecture, Block, odd_kernel
-from zoo.models.build import NETWORK
-from zoo.models.checks import MAX_CLASSES, MAX_IN_CHANS, number, rate, whole
 from zoo.models.mbconv import BN_EPS, BN_MOMENTUM
 from zoo.models.network import Network
+from zoo.pretrained.build import NETWORK
 from zoo.pretrained.config import Config
-from zoo.pretrained.fields import Fields, listed, one_of
+from zoo.util.checks import MAX_CLASSES, MAX_IN_CHANS, number, rate, whole
+from zoo.util.fields import Fields, listed, one_of
 
 CONFIG_NAME = "net.config"
 WEIGHTS_NAMES = ("net.pth", "init")  # The authors' search writes the second.

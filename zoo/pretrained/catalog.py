@@ -4,12 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from zoo.models.base import IMAGENET_MEAN, IMAGENET_STD
-from zoo.models.registry import REGISTRY
+from zoo.models.published import PROXYLESS_FILES
 from zoo.pretrained.remote import HubFile, WebFile
-
-PROXYLESS_FILES = (
-    "https://raw.githubusercontent.com/han-cai/files/a7c9bcd525e17404968bc55aa43772bf7e51909e/proxylessnas"
-)
+from zoo.registry import REGISTRY
 
 # The fields of a `pretrained_cfg` that describe one set of weights, and not the architecture.
 SOURCE_KEYS = ("url", "hf_hub_id", "tag", "license", "origin_url", "description", "top1")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zoo.errors import InputError
-from zoo.models.checks import MAX_CLASSES, MAX_IMAGE_SIZE, MAX_IN_CHANS, number, rate, show, whole
-from zoo.pretrained.fields import Fields, listed, one_of, text
+from zoo.util.checks import MAX_CLASSES, MAX_IMAGE_SIZE, MAX_IN_CHANS, number, rate, show, whole
+from zoo.util.fields import Fields, listed, one_of, text
 
 VERSION = 1
 CONFIG_NAME = "config.json"

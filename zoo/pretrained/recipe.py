@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from zoo.errors import InputError
-from zoo.models.build import NETWORK
 from zoo.models.network import MBConvNetwork, Network
+from zoo.pretrained.build import NETWORK
 from zoo.pretrained.config import Config
 
 DATA_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "test_input_size", "test_crop_pct")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download
 
-from zoo.models.checks import one_line
-from zoo.pretrained.download import HTML_PROBLEM, MAX_BYTES, DownloadError, fetch, hash_mismatch, is_html, offline
+from zoo.util.checks import one_line
+from zoo.util.download import HTML_PROBLEM, MAX_BYTES, DownloadError, fetch, hash_mismatch, is_html, offline
 
 HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from zoo.errors import InputError
 from zoo.models import from_timm
-from zoo.models.build import NETWORK, builder_of
-from zoo.models.checks import show, suggest
-from zoo.models.registry import REGISTRY, keywords
 from zoo.models.space import SPACES
+from zoo.pretrained.build import NETWORK, builder_of
 from zoo.pretrained.catalog import PUBLISHED
 from zoo.pretrained.config import Config
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.sources import Location, is_remote, open_saved
+from zoo.registry import REGISTRY, keywords
+from zoo.util.checks import show, suggest
 
 TIMM_PREFIX = "timm/"
 

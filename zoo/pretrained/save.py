@@ -19,9 +19,9 @@ from zoo.errors import InputError
 from zoo.models.network import Network
 from zoo.pretrained import authors
 from zoo.pretrained.config import CONFIG_NAME, WEIGHTS_NAME, Config, format_config
-from zoo.pretrained.download import file_hash
 from zoo.pretrained.recipe import describe, pool_of, unwrap
 from zoo.pretrained.sources import read_config
+from zoo.util.download import file_hash
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

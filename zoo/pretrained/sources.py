@@ -8,10 +8,10 @@ from pathlib import Path
 from zoo.errors import InputError
 from zoo.pretrained import authors
 from zoo.pretrained.config import CONFIG_NAME, Config, parse_config
-from zoo.pretrained.download import is_url
-from zoo.pretrained.fields import MAX_CONFIG_BYTES, read_json
 from zoo.pretrained.remote import HUB_PREFIXES, Cache, HubFile, WebFile
 from zoo.pretrained.weights import State, read_weights
+from zoo.util.download import is_url
+from zoo.util.fields import MAX_CONFIG_BYTES, read_json
 
 Location = Path | WebFile | HubFile
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 import router
 from zoo.errors import InputError
-from zoo.models.checks import one_line
 from zoo.pretrained.authors import from_authors_keys
+from zoo.util.checks import one_line
 
 State = dict[str, Tensor]
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import InputError
-from zoo.files import write_whole
 from zoo.pretrained.sources import read_config
 from zoo.report.curves import cost, curves
 from zoo.report.history import History
@@ -14,6 +13,7 @@ from zoo.report.markup import Html, figure, join, tag
 from zoo.report.network import diagram, gates
 from zoo.report.style import STYLE
 from zoo.report.tradeoff import tradeoff
+from zoo.util.files import write_whole
 
 __all__ = ["write_report"]
 

@@ -8,9 +8,9 @@ from typing import Any
 from zoo.errors import InputError
 from zoo.report.charts import Series, chart, percent
 from zoo.report.curves import budget_chart, cost
-from zoo.report.front import NAME, Export, read_front, unbeaten
 from zoo.report.history import History, Point
 from zoo.report.markup import Html, figure, join, section, tag
+from zoo.runs.front import NAME, Export, read_front, unbeaten
 
 
 def _front_chart(title: str, x_name: str, points: Sequence[Point], own: Point | None) -> Html | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zoo.data import Augment, Batch, Data, Split, eval_batches, steps_per_epoch, to_device, train_batches
-from zoo.training.settings import Settings
+from zoo.settings import Settings
 from zoo.training.world import World
 
 

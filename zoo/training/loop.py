@@ -12,10 +12,11 @@ from torch import Tensor
 
 import router
 from zoo.errors import InputError
-from zoo.training import checkpoints, signals
+from zoo.runs import checkpoints
+from zoo.runs.metrics import Metrics, Row
+from zoo.training import signals
 from zoo.training.console import Console
 from zoo.training.context import Context
-from zoo.training.metrics import Metrics, Row
 from zoo.training.plan import Phase
 from zoo.training.scoring import Score, score
 from zoo.training.world import Stopped

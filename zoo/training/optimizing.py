@@ -12,9 +12,9 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 import router
 from router import private
 from zoo.errors import InputError
-from zoo.models.checks import one_line, suggest
+from zoo.settings import Settings
 from zoo.training.plan import Phase
-from zoo.training.settings import Settings
+from zoo.util.checks import one_line, suggest
 
 _FUSED = (SGD, Adam, AdamW)
 

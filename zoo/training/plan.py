@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from zoo.errors import InputError
-from zoo.training.settings import Settings
+from zoo.settings import Settings
 
 _SGD_FAMILY = ("sgd", "momentum", "nesterov", "lars", "larc", "nlars", "nlarc")
 

@@ -1,0 +1,128 @@
+"""Takes networks for any budgets out of one finished search."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zoo.data import load_data
+from zoo.errors import InputError
+from zoo.factory import create_model
+from zoo.inference.budgets import Budget, plan
+from zoo.inference.export_files import WRITERS, check_packages, write_file
+from zoo.inference.output import say, warn
+from zoo.inference.own_data import differs, unverified
+from zoo.inference.saved import one_process, refuse_own_modules
+from zoo.job import finish
+from zoo.models.searchable import Searchable
+from zoo.report import write_report
+from zoo.runs.finished import Run, locked
+from zoo.runs.front import NAME, Export, add_to_front
+from zoo.training.context import Context
+from zoo.training.scoring import recalibrate, score
+from zoo.training.world import World
+from zoo.util.files import check_writable
+
+
+def _open_supernet(run: Run) -> Any:
+    refuse_own_modules(folder := run.folder / "supernet")
+    if not isinstance(supernet := create_model(folder), Searchable):
+        raise InputError(f"{folder} holds a fixed network, not the search's supernet")
+    return supernet
+
+
+def _context(run: Run, supernet: Any, source: str | None, world: World) -> Context:
+    """Other data would hold out other images, and the front would be scored on images that were trained on."""
+    settings, cfg = run.settings, supernet.pretrained_cfg
+    channels, _, size = cfg["input_size"]
+    options = {"seed": settings.seed, "skip_corrupt": settings.skip_corrupt, "search": True, "channels": channels}
+    try:
+        data = load_data(source or settings.data, image_size=size, **options)
+    except InputError as error:
+        if source:
+            raise
+        raise InputError(f"the run's own data cannot be opened. If it has moved, give --data. ({error})") from None
+    if change := differs(run, data.identity, known := run.data_identity()):
+        raise InputError(f"{data.name} is not the data that the search ran on: {change}. Give that data as --data.")
+    if known is None:
+        warn(unverified(run))
+    return Context(settings, world, replace(data, mean=tuple(cfg["mean"]), std=tuple(cfg["std"])))
+
+
+def _export(context: Context, supernet: Any, budget: Budget, run: Path, twin: Export | None) -> Export:
+    """A `twin` has the same path. Timing that again would only put two points on the front for one network."""
+    network = supernet.subnet(budget.path).to(context.world.device, memory_format=torch.channels_last)
+    context.reseed("export")
+    recalibrate(context, network)
+    result = score(context, network, context.data.val)
+    measured_ms, setup = (twin.measured_ms, twin.measured_with) if twin else finish.timed(context, supernet, network)
+    export = Export(
+        folder=budget.folder,
+        target=budget.target,
+        predicted=supernet.cost_of(budget.path),
+        measured_ms=measured_ms,
+        measured_with=setup,
+        val_accuracy=result.accuracy,
+        val_images=result.images,
+        parameters=sum(parameter.numel() for parameter in network.parameters()),
+        architecture=str(network.architecture),
+        path=budget.path,
+    )
+    finish.save(context, network, run / budget.folder)
+    add_to_front(run, supernet.cost_unit, export)
+    return export
+
+
+def _tell(run: Path, budget: Budget, export: Export, unit: str, twin: Export | None) -> None:
+    notes = ["kept from before; --force redoes it"] * bool(budget.done)
+    notes += [f"the same network as {twin.folder}"] if twin else []
+    say(
+        f"{run / budget.folder}: {export.predicted:.4g} {unit} predicted, {export.measured_ms:.4g} ms measured, "
+        f"{export.val_accuracy:.2%} on {export.val_images:,} val images" + "".join(f" ({note})" for note in notes)
+    )
+
+
+def export_search(
+    folder: Path,
+    targets: Sequence[float],
+    unit: str | None,
+    suffixes: Sequence[str],
+    flags: dict[str, Any],
+    force: bool,
+) -> None:
+    """With no `targets`, a spread of them. `flags` are checked settings: data and device."""
+    check_packages(suffixes)
+    world = one_process(flags.get("device", "auto"))
+    with locked(folder):
+        run = Run.open(folder)
+        supernet = _open_supernet(run)
+        budgets = plan(folder, supernet, targets, unit, force)
+        check_writable(folder / NAME)
+        context = None if all(b.done for b in budgets) else _context(run, supernet, flags.get("data"), world)
+        seen: dict[tuple[int, ...], Export] = {}
+        try:
+            for budget in budgets:
+                twin = seen.get(tuple(budget.path))
+                export = budget.done or _export(context, supernet, budget, folder, twin)  # type: ignore[arg-type]
+                seen.setdefault(tuple(budget.path), export)
+                _tell(folder, budget, export, supernet.cost_unit, twin)
+                _write_files(folder / budget.folder, suffixes, fresh=not budget.done)
+        finally:  # After an error or Ctrl-C too, the report shows what the front holds.
+            report = write_report(folder, run.summary)
+    if context and context.corrupt:
+        warn(f"skipped {len(context.corrupt):,} unreadable images, such as {min(context.corrupt)}")
+    say(f"The front is in {folder / NAME} and {report}")
+    say(f"These inherit the supernet's weights. Fine-tune one with: zoo train --model {folder / budgets[-1].folder}")
+
+
+def _write_files(folder: Path, suffixes: Sequence[str], fresh: bool) -> None:
+    """A file that was there before `fresh` weights is written again, so that none is left with the old ones."""
+    for suffix in WRITERS:
+        path = folder / f"model{suffix}"
+        if path.exists() and not fresh:
+            if suffix in suffixes:
+                say(f"Kept {path}")
+        elif suffix in suffixes or path.exists():
+            write_file(create_model(folder), path)

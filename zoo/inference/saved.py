@@ -1,0 +1,110 @@
+"""A trained model as a command is given it, and the way to show it images."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zoo.data import Data, Split
+from zoo.data.framing import Framing
+from zoo.errors import InputError
+from zoo.factory import create_model
+from zoo.models.searchable import Searchable
+from zoo.pretrained.config import CONFIG_NAME
+from zoo.registry import REGISTRY
+from zoo.runs.finished import Run
+from zoo.runs.folder import is_run, run_around
+from zoo.settings import Settings
+from zoo.training.context import Context
+from zoo.training.world import World
+
+
+@dataclass(frozen=True)
+class Saved:
+    """`place` is its folder or config, if it is on this disk. `run` is the folder of the run that it belongs to."""
+
+    name: str
+    model: Any
+    place: Path | None
+    run: Path | None
+
+    @property
+    def trained(self) -> bool:
+        return bool(self.model.zoo_recipe.inherited)
+
+
+def local_path(name: str, pretrained: bool) -> Path | None:
+    """A registered name wins over a folder, as in `create_model`, unless that is a run named after its model."""
+    path = Path(os.path.expanduser(name))
+    if not name or not os.path.exists(path) or (name in REGISTRY and (pretrained or not is_run(path))):
+        return None
+    return path
+
+
+def refuse_own_modules(folder: Path) -> None:
+    if (folder / "model.safetensors").is_file() and not (folder / CONFIG_NAME).exists():
+        raise InputError(
+            f"{folder} has weights but no {CONFIG_NAME}, as after a search over your own modules, which only your "
+            "code can build. Use the model that zoo.search returns; zoo.deploy writes it as ONNX or for torch.export."
+        )
+
+
+def open_model(name: str, pretrained: bool) -> Saved:
+    """A run's folder stands for its model."""
+    place = local_path(name, pretrained)
+    if place and is_run(place):
+        place = Run.open(place).folder / "model"
+    run = run_around(place) if place else None
+    if place and run:
+        refuse_own_modules(place)
+    model = create_model(place or name, pretrained)
+    if isinstance(model, Searchable):
+        raise InputError(f"{name} is a supernet, which is many networks. Take one with: zoo export {run or 'RUN'}")
+    return Saved(name, model.eval(), place, run)
+
+
+def open_classifier(name: str, pretrained: bool) -> Saved:
+    saved = open_model(name, pretrained)
+    if not saved.trained:
+        raise InputError(f"{name} has no trained weights. Give a run or a saved folder, or a name with --pretrained.")
+    if not saved.model.num_classes:
+        raise InputError(f"{name} has no classifier, so it gives features and not classes")
+    if (channels := saved.model.pretrained_cfg["input_size"][0]) not in (1, 3):
+        raise InputError(f"{name} takes {channels} channels, and images are read with 1 (grey) or 3 (colour)")
+    return saved
+
+
+def one_process(device: str) -> World:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("this command is one process, and WORLD_SIZE asks for more. Start it without a launcher.")
+    world = World()
+    world.use(device)
+    return world
+
+
+def context_for(model: Any, settings: Settings, world: World, split: Split) -> Context:
+    """Reads images at the model's own size, channels, crop and normalisation. Moves the model to the device."""
+    cfg = model.pretrained_cfg
+    channels, height, width = cfg["input_size"]
+    # What a config leaves out is what timm would take.
+    crop = cfg.get("crop_pct") or 0.875, cfg.get("interpolation") or "bicubic", cfg.get("crop_mode") or "center"
+    data = Data(
+        name=split.name,
+        classes=(),
+        channels=channels,
+        image_size=max(height, width),
+        mean=tuple(cfg["mean"]),
+        std=tuple(cfg["std"]),
+        notice=None,
+        identity={},
+        train=split,
+        arch=None,
+        val=split,
+        test=None,
+        skip_corrupt=settings.skip_corrupt,
+        framing=Framing(height, width, *crop),
+    )
+    model.to(world.device, memory_format=torch.channels_last)
+    return Context(settings, world, data)

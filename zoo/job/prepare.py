@@ -1,0 +1,204 @@
+"""Everything that can refuse a run before it trains: its settings, data, model, table and budget."""
+
+import dataclasses
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from zoo.data import Augment, Data, check_unchanged, load_data
+from zoo.errors import InputError
+from zoo.factory import create_model
+from zoo.latency import Setup, open_table, profile
+from zoo.models.network import Network
+from zoo.models.searchable import Output, Searchable
+from zoo.models.space import SMALL_IMAGES
+from zoo.models.supernet import Supernet
+from zoo.nas.custom import Custom
+from zoo.pretrained.remote import Cache
+from zoo.pretrained.resolve import resolve
+from zoo.runs.metrics import require_tensorboard
+from zoo.settings import OPTIONS, Settings, flag
+from zoo.training.console import Console
+from zoo.training.optimizing import make_optimizer
+from zoo.training.world import World
+from zoo.util.checks import one_line
+
+_BUDGET_SHARE = 0.4  # Of the way from the cheapest network to the dearest.
+_NEED_A_SUPERNET = ("space", "latency_table", "target_ms", "target_macs", "estimator")
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """What the data has to know of the model before that can be built."""
+
+    searches: bool
+    trained: bool = False
+    saved: bool = False
+    image_size: int | None = None
+
+
+def check_settings(settings: Settings, world: World) -> None:
+    if settings.batch_size < world.size * settings.accumulate:
+        parts = f" in {settings.accumulate} micro-batches each" * (settings.accumulate > 1)
+        raise InputError(f"--batch-size {settings.batch_size} is too small to be shared by {world.size} ranks{parts}")
+    if settings.sync_bn and world.device.type != "cuda":
+        raise InputError("--sync-bn needs GPUs: PyTorch's SyncBatchNorm does not run on the CPU")
+    if settings.tensorboard:
+        require_tensorboard()
+    Augment(rand_augment=settings.rand_augment)
+
+
+def kind_of(settings: Settings, console: Console) -> Kind:
+    source = resolve(settings.model, Cache(None))
+    searches, config = source.architecture == "proxyless", source.config
+    for name, option in OPTIONS.items() if not searches else ():
+        if option.group == "search" and getattr(settings, name) != option.default:
+            if name in _NEED_A_SUPERNET:
+                raise InputError(f"{flag(name)} needs a supernet such as proxyless, and {settings.model} is none")
+            console.warn(f"{flag(name)} has no effect: {settings.model} is not searched")
+    trained = settings.pretrained or settings.weights is not None or (config is not None and not settings.scratch)
+    return Kind(searches, trained, config is not None, config.pretrained_cfg["input_size"][-1] if config else None)
+
+
+def open_data(settings: Settings, kind: Kind, world: World, saved: dict[str, Any] | None) -> Data:
+    """Collective. Each rank reads its own machine's copy, which must be the same as rank 0's."""
+    with world.together():
+        data = load_data(
+            settings.data,
+            image_size=settings.image_size or kind.image_size,
+            seed=settings.seed,
+            search=kind.searches,
+            skip_corrupt=settings.skip_corrupt,
+        )
+        if saved:
+            check_unchanged(saved["data"], data)
+    first = world.from_first(lambda: data.identity)
+    with world.together():
+        if data.identity != first:
+            keys = ", ".join(key for key in first if first[key] != data.identity[key])
+            raise InputError(f"rank {world.rank}'s copy of {data.name} differs from rank 0's, in its {keys}")
+    return data
+
+
+def build_model(settings: Settings, kind: Kind, data: Data) -> tuple[Any, Settings]:
+    if kind.searches and not kind.saved and settings.space is None:
+        settings = replace(settings, space="small" if data.image_size <= SMALL_IMAGES else "imagenet")
+    torch.manual_seed(settings.seed)
+    model = create_model(
+        settings.model,
+        settings.pretrained,
+        len(data.classes),
+        data.channels,
+        settings.weights,
+        scratch=settings.scratch,
+        image_size=data.image_size,
+        seed=settings.seed,
+        drop_rate=settings.drop_rate,
+        dropout=settings.dropout,
+        space=settings.space,
+    )
+    if isinstance(model, Supernet) and kind.trained:
+        model.soften()
+    elif isinstance(model, Supernet):
+        model.align()
+    if isinstance(model, Network) and not kind.trained:
+        model.start_small()
+    return model, settings
+
+
+def try_model(model: Any, settings: Settings, data: Data, world: World) -> None:
+    """Finds out now what would otherwise end the first step with a traceback."""
+    if settings.checkpoint_activations and not hasattr(
+        model.model if isinstance(model, Custom) else model, "set_grad_checkpointing"
+    ):
+        raise InputError("--checkpoint-activations needs a model with a set_grad_checkpointing method")
+    if not any(parameter.requires_grad for name, parameter in model.named_parameters() if not name.endswith("logits")):
+        raise InputError("the model has no weights to train")
+    make_optimizer(model, settings, 1e-3)
+    values: list[int] = []  # For each channel of each BatchNorm, in one image.
+    norms = [module for module in model.modules() if getattr(module, "running_var", None) is not None]
+    hooks = [norm.register_forward_pre_hook(lambda _, args: values.append(args[0][0, 0].numel())) for norm in norms]
+    try:
+        with torch.no_grad():
+            plain = model.model if isinstance(model, Custom) else model  # Its choices may have no costs yet.
+            images = torch.zeros(2, data.image_size, data.image_size, data.channels).permute(0, 3, 1, 2)
+            output = plain.to(memory_format=torch.channels_last).eval()(images)
+    except (RuntimeError, AssertionError, ValueError) as error:
+        size = f"{data.channels}x{data.image_size}x{data.image_size}"
+        advice = "Training is channels-last: use flatten or reshape" if "view size" in str(error) else ""
+        raise InputError(
+            f"the model cannot take {size} images ({one_line(error)}). {advice or 'Try another --image-size'}."
+        ) from None
+    finally:
+        model.train()
+        for hook in hooks:
+            hook.remove()
+    logits = output.logits if isinstance(output, Output) else output
+    if not isinstance(logits, torch.Tensor) or logits.shape != (2, len(data.classes)):
+        found = tuple(logits.shape) if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
+        raise InputError(f"for 2 images of {len(data.classes)} classes, the model must return logits, not {found}")
+    if 1 in values and settings.batch_size < 2 * world.size * settings.accumulate and not settings.sync_bn:
+        least = 2 * world.size * settings.accumulate
+        raise InputError(f"BatchNorm would see one value at this image size. Give a --batch-size of {least} or more.")
+
+
+def price(model: Searchable, settings: Settings, data: Data, world: World, saved: Any, console: Console) -> None:
+    """Gives the choices their costs: a resumed run's, the table's, or those measured now."""
+    setup = Setup(world.device.type)
+    if isinstance(model, Custom):
+        if settings.latency_table is not None or settings.target_macs is not None:
+            raise InputError("tables price the zoo's own blocks. Give your choices costs, or none to have them timed.")
+        if saved:
+            model.fixed_cost, rows = saved["costs"]
+            for choice, row in zip(model.choices().values(), rows, strict=True):
+                choice.costs = row
+        elif None in model.costs():
+            model.measure((data.channels, data.image_size, data.image_size), setup)
+        return
+    assert isinstance(model, Supernet)
+    given: Any = settings.latency_table or ("macs" if settings.target_macs else model.latency_table)
+    if saved or given:
+        model.price(open_table(saved["costs"] if saved else given))
+    else:
+        console.say(f"Measuring every candidate's latency here ({setup}) ...")
+        model.price(profile(model.space, data.image_size, data.channels, len(data.classes), setup))
+
+
+def stored_costs(model: Any) -> Any:
+    if isinstance(model, Custom):
+        return model.fixed_cost, model.costs()
+    return None if getattr(model, "latency_table", None) is None else model.latency_table.to_dict()
+
+
+def set_budget(model: Searchable, settings: Settings) -> Settings:
+    own, other = ("target_ms", "target_macs") if model.cost_unit == "ms" else ("target_macs", "target_ms")
+    if getattr(settings, other) is not None:
+        raise InputError(f"this table is in {model.cost_unit}, so the budget is {flag(own)}, not {flag(other)}")
+    if (target := getattr(settings, own)) is None:
+        cheapest, dearest = model.cost_range()
+        exact = cheapest + _BUDGET_SHARE * (dearest - cheapest)
+        target = rounded if cheapest <= (rounded := float(f"{exact:.3g}")) <= dearest else exact
+    model.steer(target, settings.latency_loss or "budget", settings.latency_weight)
+    chosen: dict[str, Any] = {own: target, "latency_loss": model.latency_loss, "latency_weight": model.latency_weight}
+    return replace(settings, **chosen)
+
+
+def facts_of(model: nn.Module) -> dict[str, str]:
+    """What a resumed run's model must share with the one that the run began with."""
+    recipe = getattr(model, "zoo_recipe", None)
+    facts = {"architecture": recipe.architecture if recipe else "the user's own"}
+    if (blocks := getattr(model, "architecture", None)) is not None:
+        facts["blocks"] = str(blocks)
+    return facts | {name: str(tuple(parameter.shape)) for name, parameter in model.named_parameters()}
+
+
+def check_same_model(saved: dict[str, str], model: nn.Module) -> None:
+    facts = facts_of(model)
+    for key in saved | facts:
+        if saved.get(key) != facts.get(key):
+            raise InputError(
+                f"cannot resume: the model has changed. Its {key} was {saved.get(key, 'absent')} "
+                f"and is now {facts.get(key, 'absent')}. Restore it, or give another --output folder."
+            )

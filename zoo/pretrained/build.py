@@ -1,0 +1,68 @@
+"""From an architecture's name and options to a model with fresh weights and a true `pretrained_cfg`."""
+
+from typing import Any
+
+from zoo.errors import InputError
+from zoo.models import from_timm
+from zoo.models.base import per_channel
+from zoo.models.network import Network
+from zoo.registry import REGISTRY, Builder, keywords
+from zoo.util.checks import MAX_IMAGE_SIZE, show, suggest, whole
+
+NETWORK = "mbconv_network"
+COMMON_OPTIONS = ("weights", "scratch", "image_size", "features_only", "out_indices", "global_pool", "seed")
+Size = tuple[int, int]
+
+
+def builder_of(architecture: str) -> Builder | None:
+    """None for a model that timm builds."""
+    if architecture in REGISTRY:
+        return REGISTRY[architecture].builder
+    return Network if architecture == NETWORK else None
+
+
+def image_sides(value: Any) -> Size | None:
+    if value is None:
+        return None
+    sides = value if isinstance(value, list | tuple) else (value, value)
+    if len(sides) != 2:
+        raise InputError(f"image_size must be a side or (height, width), not {show(value)}")
+    return whole("image_size", sides[0], 1, MAX_IMAGE_SIZE), whole("image_size", sides[1], 1, MAX_IMAGE_SIZE)
+
+
+def build(
+    architecture: str,
+    num_classes: int | None,
+    in_chans: int | None,
+    options: dict[str, Any],
+    size: Size | None,
+    seed: int | None,
+) -> Any:
+    """`size` and `seed` go to the builders that have a use for them."""
+    if (builder := builder_of(architecture)) is None:
+        return from_timm.timm_model(architecture, num_classes, in_chans, seed=seed, **options)
+    known = keywords(builder)
+    for key in options:
+        if key not in known:
+            own = [name for name in known if name not in ("num_classes", "in_chans", *COMMON_OPTIONS)]
+            hint = suggest(key, [*known, *COMMON_OPTIONS]) or f"; its own are {', '.join(own)}"
+            raise InputError(f"{architecture} has no option {key}{hint}")
+    side = size[0] if size and size[0] == size[1] else size
+    offered = {"num_classes": num_classes, "in_chans": in_chans, "image_size": side, "seed": seed}
+    return builder(**options | {key: value for key, value in offered.items() if value is not None and key in known})
+
+
+def settle_cfg(model: Any, architecture: str, cfg: dict[str, Any], size: Size | None) -> None:
+    """Gives the model `cfg`, corrected for the classes, channels and image size that it was built with."""
+    cfg = {**cfg, "architecture": architecture, "num_classes": model.num_classes}
+    if size and size != tuple(cfg["input_size"][1:]):
+        for key in ("test_input_size", "test_crop_pct", "pool_size"):
+            cfg.pop(key, None)
+    cfg["input_size"] = (model.in_chans, *(size or cfg["input_size"][1:]))
+    if cfg.get("test_input_size"):
+        cfg["test_input_size"] = (model.in_chans, *cfg["test_input_size"][1:])
+    for key in ("mean", "std"):
+        cfg[key] = per_channel(cfg[key], model.in_chans)
+    if len(cfg.get("label_names") or ()) != model.num_classes:
+        cfg.pop("label_names", None)
+    model.pretrained_cfg = model.default_cfg = cfg

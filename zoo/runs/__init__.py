@@ -1,0 +1,1 @@
+"""The only owner of a run's folder: its lock, config, checkpoints, metrics, summary and front."""

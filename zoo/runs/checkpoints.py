@@ -1,0 +1,73 @@
+"""Checkpoints: written whole, checked when read, and unable to run code."""
+
+import re
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from zoo.errors import InputError
+from zoo.util.checks import one_line
+from zoo.util.files import write_whole, writing
+
+VERSION = 1
+KEPT = 2
+
+
+def _listed(folder: Path) -> list[tuple[int, Path]]:
+    """Newest first."""
+    matches = [(re.fullmatch(r"step-(\d+)\.pt", path.name), path) for path in (folder / "checkpoints").glob("*")]
+    return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+
+
+def save(folder: Path, step: int, state: dict[str, Any]) -> None:
+    def write(file: BinaryIO) -> None:
+        try:
+            torch.save({"version": VERSION} | state, file)
+        except RuntimeError as error:  # How PyTorch reports the file's own error.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+    write_whole(folder / "checkpoints" / f"step-{step:09d}.pt", write)
+    # Those of a later step were set aside as damaged, or this run would have resumed from them.
+    for path in [path for _, path in _listed(folder)[KEPT:]] + list(folder.glob("checkpoints/.*.partial")):
+        with suppress(OSError):
+            path.unlink()
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with zipfile.ZipFile(path) as archive:  # `torch.load` does not check the sums.
+        if archive.testzip() is not None:
+            raise ValueError("a checksum does not match")
+    state = torch.load(path, map_location="cpu", weights_only=True)
+    if not isinstance(state, dict) or not isinstance(state.get("version"), int):
+        raise ValueError("it is not a checkpoint of this trainer")
+    return state
+
+
+def load_newest(folder: Path, warn: Callable[[str], None]) -> dict[str, Any] | None:
+    """The newest that can be read. Damaged ones after it are renamed, so that they count no more."""
+    damaged: list[tuple[Path, str]] = []
+    for _, path in _listed(folder):
+        try:
+            state = _read(path)
+        except (PermissionError, MemoryError) as error:
+            raise InputError(f"cannot read {path}: {one_line(error)}") from None
+        except Exception as error:
+            damaged.append((path, one_line(error)[:100]))
+            continue
+        if state["version"] > VERSION:
+            raise InputError(f"{path} has format version {state['version']}; upgrade dynamic-zoo to resume it")
+        for bad, reason in damaged:
+            warn(f"{bad} is damaged ({reason}). Resuming from {path.name} instead.")
+            with writing(bad):
+                bad.replace(bad.with_suffix(".damaged"))
+        return state
+    if damaged:
+        raise InputError(
+            f"{damaged[0][0]} is damaged ({damaged[0][1]}), and no earlier checkpoint can be read. "
+            "Restore one, or start again in another --output folder."
+        )
+    return None

@@ -1,0 +1,101 @@
+"""Config files: the user's, the recipes that ship with the package, and the one that each run saves."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from zoo.data.load import from_anywhere
+from zoo.errors import InputError
+from zoo.models.space import SPACES, open_space
+from zoo.settings import Settings, check, flag
+from zoo.util.checks import suggest, whole
+from zoo.util.text import parse_yaml, read_text
+
+VERSION = 1
+RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
+# These describe one launch, not the run.
+_UNSAVED = ("config", "output", "resume", "nproc", "device", "workers")
+# A resumed run may change these. The rest decide what its checkpoints mean.
+_FREE = {
+    *_UNSAVED,
+    *("data", "skip_corrupt", "save_every", "log_every", "timeout", "tensorboard", "accumulate", "amp"),
+    *("checkpoint_activations", "compile", "sync_bn", "lr", "search_lr", "arch_lr", "finetune_lr", "clip_grad"),
+    *("patience", "epochs", "finetune_epochs"),
+}
+
+
+def read_config(source: str) -> dict[str, Any]:
+    path = Path(source).expanduser()
+    if not path.is_file() and source in RECIPES:
+        path = RECIPES[source]
+    if not path.exists():
+        raise InputError(
+            f"--config {source} is neither a file nor a recipe{suggest(source, RECIPES)}. "
+            f"The recipes: {', '.join(RECIPES)}"
+        )
+    try:
+        values = parse_yaml(read_text(path))
+        if (version := whole("version", values.pop("version", VERSION), 1, 10**6)) > VERSION:
+            raise InputError(f"version is {version}, but this release reads up to {VERSION}; upgrade dynamic-zoo")
+        if "config" in (values := check(values)):
+            raise InputError("a config cannot name another")
+    except InputError as error:
+        raise InputError(f"config {source}: {error}") from None
+    return values
+
+
+def _overridden(values: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved config spells out the rates that followed --lr. They follow a new one too."""
+    rates = [name for name in ("search_lr", "finetune_lr") if name in values and values[name] == values.get("lr")]
+    return values | dict.fromkeys(rates, given.get("lr", values.get("lr"))) | dict(given)
+
+
+def with_config(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user asked for: the config file's values, overridden by checked flags."""
+    values = read_config(flags["config"]) if "config" in flags else {}
+    if "target_ms" in flags or "target_macs" in flags:
+        values = {name: value for name, value in values.items() if not name.startswith("target_")}
+    if "epochs" in flags and "epochs" in values and values.get("warmup_epochs") == values["epochs"] / 4:
+        del values["warmup_epochs"]
+    values = _overridden(values, flags)
+    if isinstance(values.get("space"), str) and values["space"] not in SPACES:
+        values["space"] = open_space(values["space"]).to_dict()  # So that the run does not depend on the file.
+    return values
+
+
+def stored(settings: Settings) -> dict[str, Any]:
+    values = {name: value for name, value in asdict(settings).items() if name not in _UNSAVED}
+    values["data"] = settings.data and from_anywhere(settings.data)
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def format_config(settings: Settings) -> str:
+    return yaml.safe_dump({"version": VERSION} | stored(settings), sort_keys=False, allow_unicode=True)
+
+
+def resumed(saved: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Settings, list[str]]:
+    """The run's own settings under those given now, and the changes in words. Refuses those that cannot be."""
+    before = Settings(**check(saved))
+    changes = []
+    for name, value in given.items():
+        if name not in _UNSAVED and value != (old := getattr(before, name)) and not _same_path(old, value):
+            changes.append(_difference(flag(name), old, value))
+            if name not in _FREE:
+                raise InputError(f"cannot resume: {changes[-1]}. Leave it as it was, or give another --output folder.")
+    return Settings(**_overridden(asdict(before), given)), changes
+
+
+def _difference(name: str, old: Any, new: Any) -> str:
+    if isinstance(old, dict) and isinstance(new, dict):
+        key = next(key for key in new if old.get(key) != new[key])
+        return _difference(f"{name}'s {key}", old.get(key), new[key])
+    return f"{name} was {'not set' if old is None else old} and is now {new}"
+
+
+def _same_path(old: object, new: object) -> bool:
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
+    return Path(old).resolve() == Path(new).resolve() or old == from_anywhere(new)

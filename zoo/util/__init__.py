@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of networks: validation, files, downloads and the console."""
