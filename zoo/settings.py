@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from zoo.errors import InputError
@@ -127,6 +127,11 @@ class Settings:
 
 
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Settings)}
+
+
+def fill(settings: Settings, **defaults: Any) -> Settings:
+    """The settings, with `defaults` for those that are None."""
+    return replace(settings, **{name: value for name, value in defaults.items() if getattr(settings, name) is None})
 
 
 def flag(name: str) -> str:

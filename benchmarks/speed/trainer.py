@@ -13,8 +13,8 @@ import torch.distributed as dist
 import zoo
 from benchmarks.speed.timing import Bench
 from zoo.training.loop import Loop
-from zoo.training.optimizing import Stepper
-from zoo.training.wrapped import Wrapped
+from zoo.training.optimizing import GuardedOptimizer
+from zoo.training.runner import ModelRunner
 
 
 def share(bench: Bench, space: str) -> float:
@@ -35,7 +35,13 @@ def share(bench: Bench, space: str) -> float:
         return patch.object(owner, name, call)
 
     with ExitStack() as stack:
-        for place in ((Loop, "run"), (Loop, "_validate"), (Loop, "save"), (Wrapped, "accumulate"), (Stepper, "step")):
+        for place in (
+            (Loop, "run"),
+            (Loop, "_validate"),
+            (Loop, "save"),
+            (ModelRunner, "accumulate"),
+            (GuardedOptimizer, "step"),
+        ):
             stack.enter_context(timed(*place))
         epochs, folder = bench.steps / 15, stack.enter_context(tempfile.TemporaryDirectory())
         zoo.search(space, output=folder, latency_table="macs", epochs=epochs, finetune_epochs=epochs, quiet=True)

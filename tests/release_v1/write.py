@@ -94,9 +94,9 @@ def parameters(thing):
 
 def write_interface(folder):
     from test_release import find
+    from zoo.training.settings import OPTIONS, flag
 
     from zoo.cli import _COMMANDS, _parser
-    from zoo.training.settings import OPTIONS, flag
 
     modules = ("router", "zoo", "zoo.deploy", "zoo.latency", "zoo.cli")
     names = [f"{module}.{name}" for module in modules for name in importlib.import_module(module).__all__]

@@ -11,7 +11,7 @@ import router
 import zoo
 from tests.ranks import run_cases
 from tests.training.jobs import SMALL, rows, summary, train_here
-from zoo.nas.architect import reinforce_gradient
+from zoo.nas.reinforce import reinforce_gradient
 
 ESTIMATORS = ["full", "two-path", "reinforce", "evolution"]
 SPACE = "{widths: [8], depths: [5], strides: [1], kernels: [3, 7], expansions: [2, 6], stem: 8, first: 8, head: 16}"

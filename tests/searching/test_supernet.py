@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import router
 import zoo
 from tests.ranks import run_ranks
-from zoo.models.budget import best_within
+from zoo.models.knapsack import best_within
 
 SPACE = zoo.Space(widths=[8, 12], depths=[2, 2], strides=[1, 2], kernels=[3, 5], expansions=[2, 3], stem=8, head=16)
 
@@ -155,7 +155,7 @@ def test_a_budget_that_no_network_meets_is_refused(budget):
 
 def test_all_paths_of_an_aligned_supernet_start_as_one_function_and_can_learn(images):
     model = supernet()
-    model.align()
+    model.init_paths_equal()
     outputs = [model(images).logits for _ in range(12)]
     for output in outputs[1:]:
         torch.testing.assert_close(output, outputs[0])
@@ -223,6 +223,6 @@ def test_softening_keeps_the_likeliest_path_of_every_budget():
         choice.logits.data.normal_(std=300)
     budgets = torch.linspace(*model.cost_range(), 10)[1:-1].tolist()
     before = [model.likeliest_path(budget) for budget in budgets]
-    model.soften()
+    model.flatten_logits()
     assert [model.likeliest_path(budget) for budget in budgets] == before
     assert all(choice.logits.softmax(0).min() > 0.05 for choice in model.choices().values())

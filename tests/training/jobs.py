@@ -150,10 +150,10 @@ class Jobs:
 def before_step(step, action):
     """For a patch: calls `action()` when a rank is about to take the run's `step`-th step since it started."""
     from zoo.nas.evolution import Evolution
-    from zoo.training.learner import Learner
+    from zoo.training.trainer import PhaseTrainer
 
     taken = [0]
-    for kind in (Learner, Evolution):
+    for kind in (PhaseTrainer, Evolution):
 
         def counted(self, at, original=kind.step):
             taken[0] += 1

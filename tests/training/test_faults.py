@@ -15,9 +15,9 @@ import safetensors.torch
 import torch
 
 from zoo.job import launch
-from zoo.training.learner import Learner
+from zoo.training.runner import ModelRunner
+from zoo.training.trainer import PhaseTrainer
 from zoo.training.world import World
-from zoo.training.wrapped import Wrapped
 
 from .jobs import FIXED, ROOT, SEARCH, before_step, processes, rows, saved_steps, snapshot, summary, wait_for
 
@@ -106,7 +106,7 @@ def test_torchrun_restarts_a_job_that_lost_a_rank(shapes, tmp_path):
 
 def poison(steps, how):
     """On one rank alone: for images the first, whose statistics the others take. Stores each step's model."""
-    accumulate, step, taken = Wrapped.accumulate, Learner.step, [0]
+    accumulate, step, taken = ModelRunner.accumulate, PhaseTrainer.step, [0]
 
     def poisoned(self, images, targets, loss_of, *args, **kwargs):
         if os.environ["RANK"] == {"loss": "1", "images": "0"}[how] and taken[0] in steps:
@@ -122,7 +122,7 @@ def poison(steps, how):
         torch.save(state, f"state.{taken[0]}.{os.environ['RANK']}")
         return row
 
-    Wrapped.accumulate, Learner.step = poisoned, stored
+    ModelRunner.accumulate, PhaseTrainer.step = poisoned, stored
 
 
 @pytest.mark.parametrize(("how", "optimizer"), [("loss", "adamw"), ("images", "nesterov"), ("images", "lamb")])
@@ -177,14 +177,14 @@ def test_a_second_run_on_a_live_folder_is_refused(jobs, shapes):
 
 
 def drift():
-    step = Learner.step
+    step = PhaseTrainer.step
 
     def drifting(self, at):
         if at == 1 and os.environ["RANK"] == "1":
             self.model.classifier.bias.data += 1e-6
         return step(self, at)
 
-    Learner.step = drifting
+    PhaseTrainer.step = drifting
 
 
 def test_ranks_that_disagree_write_no_checkpoint(jobs, shapes):

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from router import logits
-from zoo.training.learner import Learner
+from zoo.training.trainer import PhaseTrainer
 
 from .jobs import SEARCH
 
@@ -44,7 +44,7 @@ class Kernels(TorchDispatchMode):
 
 
 def count(path, fault=None):
-    original = Learner.step
+    original = PhaseTrainer.step
     # As on a GPU, where the logits' bytes cannot be compared for free.
     logits._stamp = lambda tensor: (tensor.data_ptr(), tensor._version)
 
@@ -65,7 +65,7 @@ def count(path, fault=None):
             print(json.dumps([at, "arch_skipped" in row, reads.seen, len(idle), touched]), file=file)
         return row
 
-    Learner.step = step
+    PhaseTrainer.step = step
 
 
 def counted(jobs, shapes, *flags, fault=None):
@@ -80,12 +80,15 @@ def counted(jobs, shapes, *flags, fault=None):
 def test_the_host_reads_only_the_logits_once_an_update_and_idle_tensors_get_no_kernel(jobs, shapes, flags):
     steps, after_update = counted(jobs, shapes, *flags), False
     first_update = next(index for index, step in enumerate(steps) if step[1])
+    settling = 0
     for index, (at, updates, reads, _, touched) in enumerate(steps):
         # A phase begins by reading the logits. Until the first update, the router cannot tell who will step them.
-        if at and index != first_update:
-            assert reads == ["tolist"] * after_update
+        if at and index != first_update and reads != ["tolist"] * after_update:
+            assert updates and reads == ["tolist"] * (after_update + 1)
+            settling += 1
         assert updates or not touched
         after_update = updates
+    assert settling == 1  # The knapsack is solved on the host, once in a search.
     assert sum(updates for _, updates, *_ in steps) >= 3
     assert sum(idle for *_, idle, _ in steps) > 100
 

@@ -14,15 +14,15 @@ import zoo
 from tests.models import reference
 from zoo.job import prepare
 from zoo.training import loop
+from zoo.training.runner import ModelRunner
 from zoo.training.scoring import Score
-from zoo.training.wrapped import Wrapped
 
 from .jobs import FIXED, SEARCH, SMALL, rows, summary, train_here, weights, write_shapes
 
 
 def record(folder):
     """Stores the weights, images and route with which each rank begins each step."""
-    original, steps = Wrapped.accumulate, []
+    original, steps = ModelRunner.accumulate, []
 
     def accumulate(self, images, targets, *args, **kwargs):
         before = {name: value.detach().clone() for name, value in self._ddp.module.named_parameters()}
@@ -31,7 +31,7 @@ def record(folder):
         torch.save(steps, folder / f"rank{os.environ['RANK']}.pt")
         return result
 
-    Wrapped.accumulate = accumulate
+    ModelRunner.accumulate = accumulate
 
 
 def test_steps_on_uneven_ranks_and_micro_batches_are_those_of_a_plain_loop(jobs, shapes):

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from zoo.nas.evolution import Evolution
-from zoo.training.learner import Learner
-from zoo.training.wrapped import Wrapped
+from zoo.training.runner import ModelRunner
+from zoo.training.trainer import PhaseTrainer
 
 from .jobs import (
     FIXED,
@@ -57,7 +57,7 @@ def test_a_run_stopped_every_few_steps_ends_the_same(name, shapes, tmp_path, mon
     stops = []
     while True:
         with monkeypatch.context() as patches:
-            for kind in (Learner, Evolution):
+            for kind in (PhaseTrainer, Evolution):
                 patches.setattr(kind, "step", kind.step)  # To be put back.
             before_step(2 + len(stops) % 3, lambda: os.kill(os.getpid(), signal.SIGTERM))
             if (code := train_here(*flags, tmp_path / "stopped")) == 0:
@@ -104,7 +104,7 @@ def test_kill_9_at_any_moment_changes_nothing(jobs, shapes, tmp_path):
 
 def record(path):
     """Notes each step's images and route, on each rank."""
-    original = Wrapped.accumulate
+    original = ModelRunner.accumulate
 
     def accumulate(self, images, *args, **kwargs):
         result = original(self, images, *args, **kwargs)
@@ -112,7 +112,7 @@ def record(path):
             print((list(self._router.route.values()), images.flatten(1).sum(1).round().tolist()), file=file)
         return result
 
-    Wrapped.accumulate = accumulate
+    ModelRunner.accumulate = accumulate
 
 
 def record_and_stop(path):

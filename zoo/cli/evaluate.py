@@ -4,8 +4,8 @@ import argparse
 import json
 
 from zoo.inference.evaluate import SPLITS, evaluate
-from zoo.inference.output import say, warn
 from zoo.settings import check
+from zoo.util.console import say, warn
 
 _SETTINGS = ("data", "pretrained", "seed", "skip_corrupt", "batch_size", "device")
 

@@ -6,8 +6,8 @@ from zoo.errors import InputError
 from zoo.inference.export_files import export_files
 from zoo.inference.export_search import export_search
 from zoo.inference.saved import local_path
-from zoo.runs.finished import Run, locked
-from zoo.runs.folder import is_run
+from zoo.runs.folder import is_finished, is_run, locked
+from zoo.runs.summary import Run
 from zoo.settings import check
 
 
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     targets = [check({key: value}, as_flags=True)[key] for value in getattr(args, key) or ()]
     suffixes = [".onnx"] * args.onnx + [".pt2"] * args.torch_export
     if (folder := local_path(args.source, args.pretrained)) and is_run(folder):
-        if not (folder / "summary.json").exists():
+        if not is_finished(folder):
             with locked(folder):  # Says that it is still going, if it is.
                 Run.open(folder)
         if Run.open(folder).searched:

@@ -4,13 +4,13 @@ import argparse
 import sys
 from collections.abc import Iterator
 
-from zoo.data.stores import printable
 from zoo.inference.evaluate import BATCH_SIZE
-from zoo.inference.output import as_csv, as_json, as_text, say
+from zoo.inference.output import as_csv, as_json, as_text
 from zoo.inference.predict import Prediction, find_images, predict
 from zoo.inference.saved import one_process, open_classifier
 from zoo.settings import check
 from zoo.util.checks import MAX_CLASSES, whole
+from zoo.util.console import printable, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,9 +14,10 @@ from zoo.data.dataset import Data, Split
 from zoo.data.decode import CorruptImage, read_image
 from zoo.data.framing import Framing
 from zoo.data.holdout import generator
-from zoo.data.stores import MemoryStore, printable
+from zoo.data.stores import MemoryStore
 from zoo.data.workers import default_workers, prefetch
 from zoo.errors import InputError
+from zoo.util.console import printable
 
 MAX_SUBSTITUTES = 100
 _USUAL = Augment()

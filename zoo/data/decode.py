@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from zoo.data.stores import FileStore, MemoryStore, ShardStore, Store, printable
+from zoo.data.stores import FileStore, MemoryStore, ShardStore, Store
 from zoo.errors import InputError
+from zoo.util.console import printable
 
 MAX_PIXELS = 80_000_000
 # HEIC cannot be read. It is listed so that a phone's photos are reported instead of silently left out.

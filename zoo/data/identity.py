@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from zoo.data.dataset import Data, Source, Split
-from zoo.data.stores import printable
 from zoo.errors import InputError
+from zoo.util.console import printable
 
 VERSION = 1
 _SPLITS = ("train", "arch", "val", "test")

@@ -17,8 +17,9 @@ from zoo.data.holdout import generator, make_splits
 from zoo.data.identity import identify
 from zoo.data.named import NAMES, read_named, read_sample
 from zoo.data.shards import expand, read_shards
-from zoo.data.stores import MemoryStore, Store, printable
+from zoo.data.stores import MemoryStore, Store
 from zoo.errors import InputError
+from zoo.util.console import printable
 
 T = TypeVar("T")
 LARGE = 224

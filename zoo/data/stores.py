@@ -22,11 +22,6 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", os.fsencode(name).decode("utf-8", "backslashreplace"))
 
 
-def printable(text: str) -> str:
-    """The text on one line, whatever a file's name holds."""
-    return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text)
-
-
 class Names:
     """A list of strings in one buffer."""
 

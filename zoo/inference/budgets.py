@@ -9,8 +9,8 @@ from pathlib import Path
 from zoo.errors import InputError
 from zoo.models.searchable import Searchable
 from zoo.pretrained.config import CONFIG_NAME
-from zoo.runs.folder import EXPORTS
-from zoo.runs.front import NAME, Export, read_front
+from zoo.runs.folder import EXPORTS, FRONT
+from zoo.runs.front import Export, read_front
 
 SPREAD = 6
 _FLAGS = {"ms": "--target-ms", "MMACs": "--target-macs"}
@@ -18,6 +18,8 @@ _FLAGS = {"ms": "--target-ms", "MMACs": "--target-macs"}
 
 @dataclass(frozen=True)
 class Budget:
+    """One network to export."""
+
     target: float
     path: list[int]
     folder: str  # Relative to the run's.
@@ -45,7 +47,7 @@ def plan(run: Path, supernet: Searchable, targets: Sequence[float], unit: str | 
             f"this search's costs are in {own}, so its budgets are {_FLAGS[own]}, not {_FLAGS[unit or own]}"
         )
     if (front := read_front(run)) and front.cost_unit != own:
-        raise InputError(f"{run / NAME} is in {front.cost_unit} and this search in {own}. Move that file away.")
+        raise InputError(f"{run / FRONT} is in {front.cost_unit} and this search in {own}. Move that file away.")
     earlier = {export.target: export for export in front.exports} if front else {}
     budgets = []
     for target in sorted({supernet.check_budget(target) for target in targets}) or spread(supernet):
@@ -57,7 +59,7 @@ def plan(run: Path, supernet: Searchable, targets: Sequence[float], unit: str | 
                 raise InputError(f"{run / folder} is a file, where an export's folder would go. Move it away.")
             if not force and any((run / folder).glob("*")):
                 raise InputError(
-                    f"{run / folder} exists, and is not this export as {NAME} has it. --force replaces it."
+                    f"{run / folder} exists, and is not this export as {FRONT} has it. --force replaces it."
                 )
         budgets.append(Budget(target, path, folder, done))
     return budgets

@@ -1,6 +1,6 @@
 """Scores a trained model on labelled images."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from zoo.data import Split
+from zoo.data import Batch, Split
 from zoo.data.dataset import Source
 from zoo.data.holdout import make_splits
 from zoo.data.identity import identify
@@ -17,10 +17,10 @@ from zoo.errors import InputError
 from zoo.inference.classes import match
 from zoo.inference.own_data import differs, unverified
 from zoo.inference.saved import Saved, context_for, one_process, open_classifier
-from zoo.runs.finished import Run
+from zoo.runs.summary import Run
 from zoo.settings import Settings
 from zoo.training.context import Context
-from zoo.training.scoring import Score
+from zoo.training.scoring import Score, score_sums
 
 VERSION = 1
 SPLITS = ("test", "val", "train", "all")
@@ -71,27 +71,11 @@ def _choose(source: Source, name: str | None, seed: int | None, search: bool) ->
     return name, [splits[name]]
 
 
-@torch.no_grad()
-def _score(context: Context, model: Any, splits: Sequence[Split], outputs: torch.Tensor) -> tuple[Score, float]:
-    """The trainer's score with the labels renumbered, and top-5 from the same pass."""
-    device = context.world.device
-    sums, outputs = torch.zeros(4, dtype=torch.float64, device=device), outputs.to(device)
+def _batches(context: Context, splits: Sequence[Split]) -> Iterator[Batch]:
     with tqdm(total=sum(map(len, splits)), unit="image", leave=False, disable=None) as bar:
         for batch in (batch for split in splits for batch in context.scoring(split)):
-            images, labels = context.tensors(batch)
-            bar.update(len(labels) + len(batch.skipped))
-            if len(labels):
-                with context.autocast():
-                    logits, labels = model(images).float(), outputs[labels]
-                # Stable, so that ties go to the lower class as in the trainer's argmax.
-                hits = logits.argsort(dim=1, descending=True, stable=True)[:, :5] == labels[:, None]
-                hits &= ~logits.isnan().any(1, keepdim=True)
-                sums[0] += hits[:, 0].sum()
-                sums[1] += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-                sums[2] += len(labels)
-                sums[3] += hits.sum()
-    score = Score.of(sums[:3], splits[0])
-    return score, sums[3].item() / score.images
+            bar.update(len(batch.labels) + len(batch.skipped))
+            yield batch
 
 
 def evaluate(name: str, flags: dict[str, Any], split: str | None, warn: Warn) -> dict[str, Any]:
@@ -118,7 +102,8 @@ def evaluate(name: str, flags: dict[str, Any], split: str | None, warn: Warn) ->
     outputs = torch.zeros(len(source.classes), dtype=torch.int64)
     outputs[present] = torch.tensor(match([source.classes[i] for i in present], source.classes, saved.model, warn))
     context = context_for(saved.model, settings, world, splits[0])
-    score, top5 = _score(context, saved.model, splits, outputs)
+    sums = score_sums(context, saved.model, _batches(context, splits), outputs.to(world.device))
+    score = Score.of(sums, splits[0])
     if skipped := sorted(context.corrupt):
         warn(f"skipped {len(skipped):,} unreadable images, such as {skipped[0]}")
     return {
@@ -129,7 +114,7 @@ def evaluate(name: str, flags: dict[str, Any], split: str | None, warn: Warn) ->
         "images": score.images,
         "classes": len(present),
         "top1": score.accuracy,
-        "top5": top5,
+        "top5": sums[3].item() / score.images,
         "loss": score.loss if np.isfinite(score.loss) else None,
         "skipped_files": skipped,
     }

@@ -9,10 +9,10 @@ from typing import Any
 
 from zoo.deploy import write_exported, write_onnx
 from zoo.errors import InputError
-from zoo.inference.output import say, warn
 from zoo.inference.saved import open_model
 from zoo.latency.onnx_export import import_extra
-from zoo.runs.finished import locked
+from zoo.runs.folder import locked
+from zoo.util.console import say, warn
 from zoo.util.files import check_writable
 
 WRITERS = {".onnx": write_onnx, ".pt2": write_exported}

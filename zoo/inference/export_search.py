@@ -12,22 +12,24 @@ from zoo.errors import InputError
 from zoo.factory import create_model
 from zoo.inference.budgets import Budget, plan
 from zoo.inference.export_files import WRITERS, check_packages, write_file
-from zoo.inference.output import say, warn
 from zoo.inference.own_data import differs, unverified
 from zoo.inference.saved import one_process, refuse_own_modules
-from zoo.job import finish
 from zoo.models.searchable import Searchable
+from zoo.nas.pricing import timed
 from zoo.report import write_report
-from zoo.runs.finished import Run, locked
-from zoo.runs.front import NAME, Export, add_to_front
+from zoo.runs.folder import FRONT, SUPERNET, locked
+from zoo.runs.front import Export, add_to_front
+from zoo.runs.summary import Run
 from zoo.training.context import Context
+from zoo.training.saving import save_trained
 from zoo.training.scoring import recalibrate, score
 from zoo.training.world import World
+from zoo.util.console import say, warn
 from zoo.util.files import check_writable
 
 
 def _open_supernet(run: Run) -> Any:
-    refuse_own_modules(folder := run.folder / "supernet")
+    refuse_own_modules(folder := run.folder / SUPERNET)
     if not isinstance(supernet := create_model(folder), Searchable):
         raise InputError(f"{folder} holds a fixed network, not the search's supernet")
     return supernet
@@ -57,7 +59,7 @@ def _export(context: Context, supernet: Any, budget: Budget, run: Path, twin: Ex
     context.reseed("export")
     recalibrate(context, network)
     result = score(context, network, context.data.val)
-    measured_ms, setup = (twin.measured_ms, twin.measured_with) if twin else finish.timed(context, supernet, network)
+    measured_ms, setup = (twin.measured_ms, twin.measured_with) if twin else timed(context, supernet, network)
     export = Export(
         folder=budget.folder,
         target=budget.target,
@@ -70,7 +72,7 @@ def _export(context: Context, supernet: Any, budget: Budget, run: Path, twin: Ex
         architecture=str(network.architecture),
         path=budget.path,
     )
-    finish.save(context, network, run / budget.folder)
+    save_trained(context, network, run / budget.folder)
     add_to_front(run, supernet.cost_unit, export)
     return export
 
@@ -99,7 +101,7 @@ def export_search(
         run = Run.open(folder)
         supernet = _open_supernet(run)
         budgets = plan(folder, supernet, targets, unit, force)
-        check_writable(folder / NAME)
+        check_writable(folder / FRONT)
         context = None if all(b.done for b in budgets) else _context(run, supernet, flags.get("data"), world)
         seen: dict[tuple[int, ...], Export] = {}
         try:
@@ -113,7 +115,7 @@ def export_search(
             report = write_report(folder, run.summary)
     if context and context.corrupt:
         warn(f"skipped {len(context.corrupt):,} unreadable images, such as {min(context.corrupt)}")
-    say(f"The front is in {folder / NAME} and {report}")
+    say(f"The front is in {folder / FRONT} and {report}")
     say(f"These inherit the supernet's weights. Fine-tune one with: zoo train --model {folder / budgets[-1].folder}")
 
 

@@ -1,35 +1,15 @@
-"""Prints results. Names come from users' files, and must stay text on a terminal and in a spreadsheet."""
+"""Predictions as text, JSON or CSV. Names come from users' files, and must stay text in a spreadsheet."""
 
 import csv
 import io
 import json
-import os
-import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
 
-from zoo.data.stores import printable
-from zoo.errors import InputError
 from zoo.inference.predict import Prediction
+from zoo.util.console import printable
 
 VERSION = 1
-_BROKEN_PIPE = 141  # As a shell reports a command that SIGPIPE ended.
-
-
-def say(line: str) -> None:
-    """Unlike a run's log, this is the result: failing to write it is an error."""
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would fail again as it exits.
-        if isinstance(error, BrokenPipeError):
-            raise SystemExit(_BROKEN_PIPE) from None
-        raise InputError(f"cannot write the output: {error.strerror}") from None
-
-
-def warn(text: str) -> None:
-    print(f"warning: {printable(text)}", file=sys.stderr)
 
 
 def as_text(predictions: Iterable[Prediction]) -> Iterator[str]:

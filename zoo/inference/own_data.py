@@ -3,7 +3,7 @@
 from typing import Any
 
 from zoo.data.identity import difference, some
-from zoo.runs.finished import Run
+from zoo.runs.summary import Run
 
 
 def differs(run: Run, identity: dict[str, Any], known: dict[str, Any] | None) -> str | None:

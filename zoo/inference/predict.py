@@ -12,13 +12,14 @@ import torch
 from zoo.data import Split
 from zoo.data.decode import CorruptImage, is_image_name, read_image
 from zoo.data.listing import walk
-from zoo.data.stores import FileStore, Names, printable
+from zoo.data.stores import FileStore, Names
 from zoo.errors import InputError
 from zoo.inference.classes import output_names
 from zoo.inference.saved import Saved, context_for
 from zoo.settings import Settings
 from zoo.training.context import Context
 from zoo.training.world import World
+from zoo.util.console import printable
 
 
 class Guess(NamedTuple):

@@ -14,8 +14,8 @@ from zoo.factory import create_model
 from zoo.models.searchable import Searchable
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.registry import REGISTRY
-from zoo.runs.finished import Run
-from zoo.runs.folder import is_run, run_around
+from zoo.runs.folder import MODEL, is_run, run_around
+from zoo.runs.summary import Run
 from zoo.settings import Settings
 from zoo.training.context import Context
 from zoo.training.world import World
@@ -55,7 +55,7 @@ def open_model(name: str, pretrained: bool) -> Saved:
     """A run's folder stands for its model."""
     place = local_path(name, pretrained)
     if place and is_run(place):
-        place = Run.open(place).folder / "model"
+        place = Run.open(place).folder / MODEL
     run = run_around(place) if place else None
     if place and run:
         refuse_own_modules(place)

@@ -10,9 +10,8 @@ from torch import nn
 from zoo.data import Augment, Data, check_unchanged, load_data
 from zoo.errors import InputError
 from zoo.factory import create_model
-from zoo.latency import Setup, open_table, profile
 from zoo.models.network import Network
-from zoo.models.searchable import Output, Searchable
+from zoo.models.searchable import Output
 from zoo.models.space import SMALL_IMAGES
 from zoo.models.supernet import Supernet
 from zoo.nas.custom import Custom
@@ -20,12 +19,11 @@ from zoo.pretrained.remote import Cache
 from zoo.pretrained.resolve import resolve
 from zoo.runs.metrics import require_tensorboard
 from zoo.settings import OPTIONS, Settings, flag
-from zoo.training.console import Console
 from zoo.training.optimizing import make_optimizer
 from zoo.training.world import World
 from zoo.util.checks import one_line
+from zoo.util.console import Console
 
-_BUDGET_SHARE = 0.4  # Of the way from the cheapest network to the dearest.
 _NEED_A_SUPERNET = ("space", "latency_table", "target_ms", "target_macs", "estimator")
 
 
@@ -64,7 +62,7 @@ def kind_of(settings: Settings, console: Console) -> Kind:
 
 def open_data(settings: Settings, kind: Kind, world: World, saved: dict[str, Any] | None) -> Data:
     """Collective. Each rank reads its own machine's copy, which must be the same as rank 0's."""
-    with world.together():
+    with world.raise_on_all_ranks():
         data = load_data(
             settings.data,
             image_size=settings.image_size or kind.image_size,
@@ -74,8 +72,8 @@ def open_data(settings: Settings, kind: Kind, world: World, saved: dict[str, Any
         )
         if saved:
             check_unchanged(saved["data"], data)
-    first = world.from_first(lambda: data.identity)
-    with world.together():
+    first = world.broadcast_from_rank0(lambda: data.identity)
+    with world.raise_on_all_ranks():
         if data.identity != first:
             keys = ", ".join(key for key in first if first[key] != data.identity[key])
             raise InputError(f"rank {world.rank}'s copy of {data.name} differs from rank 0's, in its {keys}")
@@ -100,9 +98,9 @@ def build_model(settings: Settings, kind: Kind, data: Data) -> tuple[Any, Settin
         space=settings.space,
     )
     if isinstance(model, Supernet) and kind.trained:
-        model.soften()
+        model.flatten_logits()
     elif isinstance(model, Supernet):
-        model.align()
+        model.init_paths_equal()
     if isinstance(model, Network) and not kind.trained:
         model.start_small()
     return model, settings
@@ -142,47 +140,6 @@ def try_model(model: Any, settings: Settings, data: Data, world: World) -> None:
     if 1 in values and settings.batch_size < 2 * world.size * settings.accumulate and not settings.sync_bn:
         least = 2 * world.size * settings.accumulate
         raise InputError(f"BatchNorm would see one value at this image size. Give a --batch-size of {least} or more.")
-
-
-def price(model: Searchable, settings: Settings, data: Data, world: World, saved: Any, console: Console) -> None:
-    """Gives the choices their costs: a resumed run's, the table's, or those measured now."""
-    setup = Setup(world.device.type)
-    if isinstance(model, Custom):
-        if settings.latency_table is not None or settings.target_macs is not None:
-            raise InputError("tables price the zoo's own blocks. Give your choices costs, or none to have them timed.")
-        if saved:
-            model.fixed_cost, rows = saved["costs"]
-            for choice, row in zip(model.choices().values(), rows, strict=True):
-                choice.costs = row
-        elif None in model.costs():
-            model.measure((data.channels, data.image_size, data.image_size), setup)
-        return
-    assert isinstance(model, Supernet)
-    given: Any = settings.latency_table or ("macs" if settings.target_macs else model.latency_table)
-    if saved or given:
-        model.price(open_table(saved["costs"] if saved else given))
-    else:
-        console.say(f"Measuring every candidate's latency here ({setup}) ...")
-        model.price(profile(model.space, data.image_size, data.channels, len(data.classes), setup))
-
-
-def stored_costs(model: Any) -> Any:
-    if isinstance(model, Custom):
-        return model.fixed_cost, model.costs()
-    return None if getattr(model, "latency_table", None) is None else model.latency_table.to_dict()
-
-
-def set_budget(model: Searchable, settings: Settings) -> Settings:
-    own, other = ("target_ms", "target_macs") if model.cost_unit == "ms" else ("target_macs", "target_ms")
-    if getattr(settings, other) is not None:
-        raise InputError(f"this table is in {model.cost_unit}, so the budget is {flag(own)}, not {flag(other)}")
-    if (target := getattr(settings, own)) is None:
-        cheapest, dearest = model.cost_range()
-        exact = cheapest + _BUDGET_SHARE * (dearest - cheapest)
-        target = rounded if cheapest <= (rounded := float(f"{exact:.3g}")) <= dearest else exact
-    model.steer(target, settings.latency_loss or "budget", settings.latency_weight)
-    chosen: dict[str, Any] = {own: target, "latency_loss": model.latency_loss, "latency_weight": model.latency_weight}
-    return replace(settings, **chosen)
 
 
 def facts_of(model: nn.Module) -> dict[str, str]:

@@ -12,45 +12,49 @@ from zoo.data import Data, steps_per_epoch
 from zoo.errors import InputError
 from zoo.job import finish, prepare
 from zoo.job.finish import Result
+from zoo.job.plan import make_phases, resolve
 from zoo.models.searchable import Searchable
+from zoo.nas import pricing
 from zoo.nas.custom import Custom
-from zoo.nas.evolution import Evolution
+from zoo.nas.strategies import STRATEGIES
 from zoo.runs import checkpoints, config
-from zoo.runs.folder import claim, run_around
+from zoo.runs.folder import SUPERNET, claim
 from zoo.settings import Settings
 from zoo.training import signals
-from zoo.training.console import Console
 from zoo.training.context import Context
-from zoo.training.learner import Learner
 from zoo.training.loop import Loop
-from zoo.training.plan import Phase, make_phases, resolve
+from zoo.training.phase import Phase
+from zoo.training.saving import save_trained
 from zoo.training.scoring import recalibrate
+from zoo.training.trainer import PhaseTrainer
 from zoo.training.world import World
-from zoo.util.files import write_whole
+from zoo.util.console import Console
 
-Saved = dict[str, Any] | None
+Saved = checkpoints.Checkpoint | None
 
 
 def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = None, quiet: bool = False) -> Result:
     """Collective. Bad input raises `InputError` on every rank, and a signal `Stopped`."""
     console = Console(speaks=world.rank == 0 and not quiet)
     with ExitStack() as stack:
-        folder, settings, saved = world.from_first(lambda: _open_run(stack, flags, console))
+        folder, settings, saved = world.broadcast_from_rank0(lambda: _open_run(stack, flags, console))
         world.use(settings.device)
-        world.on_first(lambda: prepare.check_settings(settings, world))
+        world.on_rank0(lambda: prepare.check_settings(settings, world))
         context, model = _set_up(world, settings, own_model, saved, console)
         settings, data = context.settings, context.data
         phases = make_phases(settings, context.per_epoch, isinstance(model, Searchable))
+        if saved:
+            _check_length(saved, settings, phases)
         world.connect(settings.timeout)
-        finish.announce(console, context, model, phases, folder, saved)
+        finish.announce(console, context, model, folder, saved)
 
         stack.enter_context(signals.deferred())
-        world.on_first(lambda: _write_inputs(folder, settings, model))
+        world.on_rank0(lambda: config.write_inputs(folder, settings, getattr(model, "latency_table", None)))
         constants = {
             "settings": config.stored(settings),
             "data": data.identity,
             "facts": prepare.facts_of(model),
-            "costs": prepare.stored_costs(model),
+            "costs": pricing.stored_costs(model),
             "cost_unit": getattr(model, "cost_unit", None),
         }
         loop = stack.enter_context(closing(Loop(context, console, folder, constants, saved)))
@@ -62,25 +66,12 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
 
 
 def _open_run(stack: ExitStack, flags: dict[str, Any], console: Console) -> tuple[Path, Settings, Saved]:
-    given = config.with_config(flags)
-    if "data" not in given and "model" in given and (run := run_around(Path(given["model"]).expanduser())):
-        # With its seed, the same images are held out again: the weights have seen the others.
-        earlier = config.read_config(str(run / "config.yaml"))
-        given = {name: earlier[name] for name in ("data", "seed", "skip_corrupt") if name in earlier} | given
+    given = config.for_new_run(flags)
     settings = Settings(**given)
-    if settings.config and settings.output:
-        mine, output = Path(settings.config).expanduser().resolve(), Path(settings.output).expanduser().resolve()
-        if mine == output / "config.yaml" and not any(output.glob("checkpoints/step-*")):
-            raise InputError(f"the run would write over {settings.config}. Rename that file, or give another --output.")
     folder = stack.enter_context(claim(settings.output, settings.model, settings.resume))
     saved = checkpoints.load_newest(folder, console.warn) if settings.resume else None
     if saved:
         settings, changes = config.resumed(saved["settings"], given)
-        if saved["progress"]["phase"] in ("evolve", "finetune") and settings.epochs != saved["settings"]["epochs"]:
-            raise InputError(
-                f"cannot resume: --epochs was {saved['settings']['epochs']:g} and is now {settings.epochs:g}, "
-                "but the supernet has finished training. --finetune-epochs can still change."
-            )
         for change in changes:
             console.warn(change)
     return folder, settings, saved
@@ -89,34 +80,36 @@ def _open_run(stack: ExitStack, flags: dict[str, Any], console: Console) -> tupl
 def _set_up(
     world: World, settings: Settings, own_model: nn.Module | None, saved: Saved, console: Console
 ) -> tuple[Context, Any]:
-    kind = world.from_first(lambda: prepare.kind_of(settings, console) if own_model is None else prepare.Kind(True))
+    kind = world.broadcast_from_rank0(
+        lambda: prepare.kind_of(settings, console) if own_model is None else prepare.Kind(True)
+    )
     data = prepare.open_data(settings, kind, world, saved)
     if data.notice:
         console.say(data.notice)
-    with world.together():  # The user's own classes need not survive pickling, so each rank wraps its copy.
+    with world.raise_on_all_ranks():  # The user's own classes need not survive pickling, so each rank wraps its copy.
         model: Any = None if own_model is None else Custom(own_model, settings.seed)
 
-    def on_first() -> tuple[Any, Settings, Any]:
+    def build() -> tuple[Any, Settings, Any]:
         built, given = (model, settings) if model is not None else prepare.build_model(settings, kind, data)
         given = resolve(given, steps_per_epoch(data.train, given.batch_size), kind.searches, kind.trained)
         prepare.try_model(built, given, data, world)
         if saved:
             prepare.check_same_model(saved["facts"], built)
         if kind.searches:
-            prepare.price(built, given, data, world, saved, console)
-            given = prepare.set_budget(built, given)
+            pricing.price(built, given, data, world, saved, console)
+            given = pricing.set_budget(built, given)
         return (
             None if built is model else built,
             replace(given, image_size=data.image_size),
-            prepare.stored_costs(model),
+            pricing.stored_costs(model),
         )
 
-    built, settings, costs = world.from_first(on_first)
+    built, settings, costs = world.broadcast_from_rank0(build)
     if model is None:
         model = built
     else:
-        prepare.price(model, settings, data, world, {"costs": costs}, console)
-        prepare.set_budget(model, settings)
+        pricing.price(model, settings, data, world, {"costs": costs}, console)
+        pricing.set_budget(model, settings)
     data = _normalised_for(model, kind, settings, data)
     context = Context(settings, world, data, set(saved["corrupt"] if saved else ()), own_model is not None)
     return context, model.to(world.device, memory_format=torch.channels_last)
@@ -129,10 +122,13 @@ def _normalised_for(model: Any, kind: prepare.Kind, settings: Settings, data: Da
     return data
 
 
-def _write_inputs(folder: Path, settings: Settings, model: Any) -> None:
-    write_whole(folder / "config.yaml", config.format_config(settings))
-    if (table := getattr(model, "latency_table", None)) is not None:
-        table.save(folder / "latency.json")
+def _check_length(saved: checkpoints.Checkpoint, settings: Settings, phases: list[Phase]) -> None:
+    phase, before = next(p for p in phases if p.name == saved["progress"]["phase"]), saved["settings"]["epochs"]
+    if settings.epochs != before and (phase.name == "finetune" or not phase.lr):
+        raise InputError(
+            f"cannot resume: --epochs was {before:g} and is now {settings.epochs:g}, "
+            "but the supernet has finished training. --finetune-epochs can still change."
+        )
 
 
 def _train(
@@ -149,13 +145,10 @@ def _train(
         else:
             progress.phase, progress.phase_step = phase.name, 0
         state, saved = saved and saved["learner"], None
-        if phase.name == "evolve":
-            learner: Learner | Evolution = Evolution(context, model, state)
-        else:
-            learner = Learner(context, model, phase, progress.phase_step, state)
-        with closing(learner):
-            loop.run(phase, learner)
-        del learner  # With its wrapper and optimizer, before the next phase makes its own.
+        make_runner = PhaseTrainer if phase.is_last else STRATEGIES[context.settings.estimator].runner
+        with closing(make_runner(context, model, phase, progress.phase_step, state)) as runner:
+            loop.run(phase, runner)
+        del runner  # With its wrapper and optimizer, before the next phase makes its own.
     assert progress.best is not None
     model.load_state_dict(progress.best["weights"])
     return model
@@ -167,7 +160,7 @@ def _export(context: Context, loop: Loop, supernet: Searchable, folder: Path, co
         expected = float(supernet.router.expected_cost()) + supernet.fixed_cost
     loop.progress.found = {"path": path, "expected_cost": expected}
     finish.warn_of_collapse(console, supernet, path)
-    context.world.on_first(lambda: finish.save(context, supernet, folder / "supernet"))
+    context.world.on_rank0(lambda: save_trained(context, supernet, folder / SUPERNET))
     network = supernet.subnet(path).to(memory_format=torch.channels_last)
     supernet.cpu()
     context.reseed("export")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from router import Choice, Router
 from zoo.errors import InputError
-from zoo.models.budget import best_within, total
+from zoo.models.knapsack import best_within, total
 from zoo.util.checks import number, show
 
 # Each loss's default weight. The last two are the paper's; for "log" the weight is the exponent.
@@ -18,13 +18,15 @@ ROUNDED = 0.05  # Within this share of the budget the loss is quadratic, so that
 
 
 class Output(NamedTuple):
+    """What a supernet returns: `latency` is the expected cost, in its `cost_unit`."""
+
     logits: Tensor
     latency: Tensor
     latency_loss: Tensor
 
 
 class Searchable(nn.Module):
-    """A path is a list with one candidate's index for each of `choices()`. Costs are in `cost_unit`."""
+    """A supernet. A path lists one candidate's index for each of `choices()`. Costs are in `cost_unit`."""
 
     router: Router
     cost_unit = "MMACs"
@@ -44,18 +46,22 @@ class Searchable(nn.Module):
         """A plain network with a copy of that path's weights."""
         raise TypeError(f"{type(self).__name__} cannot fix a path")
 
+    def probabilities(self) -> Tensor:
+        """Every choice's, end to end."""
+        return torch.cat([choice.logits.detach().softmax(0) for choice in self.choices().values()])
+
     def costs(self) -> list[tuple[float, ...]]:
         return [choice.costs for choice in self.choices().values()]
 
     def cost_of(self, path: Sequence[int]) -> float:
-        return total(self.fixed_cost, (row[way] for row, way in zip(self.costs(), path, strict=True)))
+        return total(self.fixed_cost, (row[pick] for row, pick in zip(self.costs(), path, strict=True)))
 
     def cost_range(self) -> tuple[float, float]:
-        """The cheapest network's cost, and the dearest's."""
+        """The cheapest network's cost, and the costliest's."""
         return total(self.fixed_cost, map(min, self.costs())), total(self.fixed_cost, map(max, self.costs()))
 
     def check_budget(self, target: Any) -> float:
-        cheapest, dearest = self.cost_range()
+        cheapest, costliest = self.cost_range()
         if isinstance(target, Tensor):
             target = target.item()
         if isinstance(target, bool) or not isinstance(target, int | float) or not 0 < target < math.inf:
@@ -63,7 +69,7 @@ class Searchable(nn.Module):
         if target < cheapest:
             raise InputError(
                 f"a budget of {target:g} {self.cost_unit} is below the cheapest network: this space's networks cost "
-                f"{math.ceil(cheapest * 1e4) / 1e4:.10g} to {dearest:.5g} {self.cost_unit}"
+                f"{math.ceil(cheapest * 1e4) / 1e4:.10g} to {costliest:.5g} {self.cost_unit}"
             )
         return float(target)
 

@@ -29,7 +29,7 @@ class Prices(Protocol):
 
 
 class Supernet(MBConvNetwork, Searchable):
-    """Each candidate holds its own shortcut, so the zero candidate is an identity and costs nothing."""
+    """The paper's supernet. Each candidate holds its own shortcut, so the zero candidate is a free identity."""
 
     def __init__(self, space: Space, image_size: int, num_classes: int, in_chans: int, dropout: float = 0.0) -> None:
         outline = space.architecture([0] * len(space.slots))
@@ -63,7 +63,7 @@ class Supernet(MBConvNetwork, Searchable):
             self.price(self.latency_table)
 
     @torch.no_grad()
-    def align(self) -> None:
+    def init_paths_equal(self) -> None:
         """Makes all paths of a fresh supernet compute the same function, from which each can then depart.
 
         Otherwise every step meets unrelated features, and a short search is over before the network has learnt.
@@ -78,7 +78,7 @@ class Supernet(MBConvNetwork, Searchable):
                     _embed(min(alike, key=lambda other: other.get_parameter("depthwise.conv.weight").numel()), block)
 
     @torch.no_grad()
-    def soften(self) -> None:
+    def flatten_logits(self) -> None:
         """Lets a new search overturn an earlier one's sharp choices. The paths keep their order of likelihood."""
         rows = [choice.logits for choice in self.choices().values()]
         gap = max(float((row.max() - row).nan_to_num(posinf=0).max()) for row in rows)
@@ -92,10 +92,10 @@ class Supernet(MBConvNetwork, Searchable):
         return self.priced(super().forward(x))
 
     def subnet(self, path: Sequence[int]) -> Network:
-        ways = iter(path)
+        picks = iter(path)
         with torch.device("meta"):  # Draws no random numbers, and initialises nothing.
             network = Network(self.space.architecture(path), self.num_classes, self.in_chans, dropout=self.dropout.p)
-        blocks = [b.candidates[next(ways)] if isinstance(b, router.Choice) else b for b in self.blocks]
+        blocks = [b.candidates[next(picks)] if isinstance(b, router.Choice) else b for b in self.blocks]
         parts = {"stem": self.stem, "head": self.head, "classifier": self.classifier}
         parts["blocks"] = nn.Sequential(*(block for block in blocks if not isinstance(block, nn.Identity)))
         for name, part in parts.items():
@@ -118,7 +118,7 @@ class Supernet(MBConvNetwork, Searchable):
 
 
 def _embed(small: MBConv, block: MBConv) -> None:
-    """Gives a block the function of one with fewer channels or a smaller kernel. What is extra starts unheard."""
+    """Gives a block the function of one with fewer channels or a smaller kernel. The extra weights start at zero."""
     if small is block:
         return
     old, new = dict(small.named_parameters()), dict(block.named_parameters())

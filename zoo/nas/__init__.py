@@ -1,1 +1,1 @@
-"""What a search adds to training: estimators, evolution, and spaces made of the user's own modules."""
+"""What a search adds to training: its strategies, its prices, and spaces made of the user's own modules."""

@@ -16,7 +16,7 @@ _GATES = (router.Skip, router.Gate)
 
 
 class Custom(Searchable):
-    """Trains a copy, and leaves the user's model as it was."""
+    """A copy of the user's model as a supernet. Their own is left as it was."""
 
     def __init__(self, model: nn.Module, seed: int) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class Custom(Searchable):
 
     def labels(self) -> dict[str, list[str]]:
         return {
-            name.removeprefix("model."): [f"{way} {type(c).__name__}" for way, c in enumerate(choice.candidates)]
+            name.removeprefix("model."): [f"{pick} {type(c).__name__}" for pick, c in enumerate(choice.candidates)]
             for name, choice in self.choices().items()
         }
 
@@ -53,7 +53,7 @@ class Custom(Searchable):
         holder = nn.ModuleDict({"model": copy.deepcopy(self._unrouted[0])}).to(like.device)
         holder.load_state_dict(router.strip(self.state_dict()))
         choices = [module for module in holder.modules() if isinstance(module, router.Choice)]
-        picked: dict[Any, nn.Module] = {c: c.candidates[way] for c, way in zip(choices, path, strict=True)}
+        picked: dict[Any, nn.Module] = {c: c.candidates[pick] for c, pick in zip(choices, path, strict=True)}
         for name, module in list(holder.named_modules(remove_duplicate=False)):
             if module in picked:
                 holder.set_submodule(name, picked[module])
@@ -74,11 +74,11 @@ class Custom(Searchable):
         model(torch.zeros(setup.batch_size, *input_shape).contiguous(memory_format=torch.channels_last))
         for hook in hooks:
             hook.remove()
-        places = [(at, way, args) for at, args in calls for way in range(choices[at].options)]
-        times = measure_modules([(choices[at].candidates[way], args) for at, way, args in places], setup)
+        places = [(at, pick, args) for at, args in calls for pick in range(choices[at].options)]
+        times = measure_modules([(choices[at].candidates[pick], args) for at, pick, args in places], setup)
         costs = [[0.0] * choice.options for choice in choices]
-        for (at, way, _), time in zip(places, times, strict=True):
-            costs[at][way] += time
+        for (at, pick, _), time in zip(places, times, strict=True):
+            costs[at][pick] += time
         for choice, row in zip(self.choices().values(), costs, strict=True):
             choice.costs = row
         cheapest = [row.index(min(row)) for row in costs]

@@ -11,9 +11,13 @@ import torch
 
 from zoo.data import Batch
 from zoo.models.searchable import Searchable
-from zoo.nas.architect import probabilities
+from zoo.nas.strategy import Strategy
+from zoo.runs.metrics import Row
+from zoo.settings import Settings
 from zoo.training.context import Context
+from zoo.training.phase import Phase, PhaseRunner, steps_in
 from zoo.training.scoring import Score, recalibrate_locally, recalibration_batches, score_sums
+from zoo.training.trainer import PhaseTrainer
 
 Path = tuple[int, ...]
 # Both sets of images are held in memory, since every network needs them.
@@ -24,15 +28,17 @@ _TRIES = 50  # For each new network, before concluding that the budget holds no 
 
 def within_budget(model: Searchable, path: Sequence[int], budget: float, generator: random.Random) -> Path:
     """Swaps random candidates for cheaper ones until the path fits."""
-    costs, ways = model.costs(), list(path)
-    while model.cost_of(ways) > budget:
-        cheaper = [(at, way) for at, row in enumerate(costs) for way, cost in enumerate(row) if cost < row[ways[at]]]
-        at, ways[at] = generator.choice(cheaper)
-    return tuple(ways)
+    costs, picks = model.costs(), list(path)
+    while model.cost_of(picks) > budget:
+        cheaper = [(at, pick) for at, row in enumerate(costs) for pick, cost in enumerate(row) if cost < row[picks[at]]]
+        at, picks[at] = generator.choice(cheaper)
+    return tuple(picks)
 
 
-class Evolution:
-    """One step is one generation. It leaves the best network found as the likeliest path."""
+class Evolution(PhaseRunner):
+    """Breeds networks, a generation in each step. It leaves the best one found as the likeliest path."""
+
+    model: Searchable
 
     def __init__(self, context: Context, model: Searchable, saved: dict[str, Any] | None) -> None:
         self._context, self.model = context, model
@@ -44,8 +50,8 @@ class Evolution:
 
     def fetch(self, step: int) -> None:
         if self._batches is None:
-            recalibration = list(recalibration_batches(self._context, RECALIBRATION_IMAGES, whole=True))
-            self._batches = recalibration, list(self._context.scoring(self._split, whole=True))
+            recalibration = list(recalibration_batches(self._context, RECALIBRATION_IMAGES, unsharded=True))
+            self._batches = recalibration, list(self._context.scoring(self._split, unsharded=True))
 
     def _ranked(self) -> list[Path]:
         def fitness(path: Path) -> tuple[float, float]:
@@ -60,14 +66,14 @@ class Evolution:
         wanted, children = self._context.settings.population, dict[Path, None]()
         for _ in range(_TRIES * wanted):
             if not parents:
-                ways = [generator.randrange(count) for count in options]
+                picks = [generator.randrange(count) for count in options]
             elif generator.random() < 0.5:
-                ways = [generator.choice(pair) for pair in zip(*generator.choices(parents, k=2), strict=True)]
+                picks = [generator.choice(pair) for pair in zip(*generator.choices(parents, k=2), strict=True)]
             else:
-                ways = list(generator.choice(parents))
-                for at in generator.sample(range(len(ways)), max(1, len(ways) // 5)):
-                    ways[at] = generator.randrange(options[at])
-            child = within_budget(self.model, ways, self.model.target_ms, generator)
+                picks = list(generator.choice(parents))
+                for at in generator.sample(range(len(picks)), max(1, len(picks) // 5)):
+                    picks[at] = generator.randrange(options[at])
+            child = within_budget(self.model, picks, self.model.target_ms, generator)
             if child not in self._scores:
                 children[child] = None
             if len(children) == wanted:
@@ -81,10 +87,10 @@ class Evolution:
         recalibrate_locally(context, network, self._batches[0], context.settings.accumulate * context.world.size)
         return Score.of(score_sums(context, network, self._batches[1]), self._split)
 
-    def step(self, step: int) -> dict[str, Any]:
+    def step(self, step: int) -> Row:
         world = self._context.world
         paths = self._propose(random.Random(self._context.seed_for("evolve", step)))
-        with world.together():
+        with world.raise_on_all_ranks():
             mine = {path: self._score(path) for path in paths[world.rank :: world.size]}
         scores = {path: score for share in world.gather(mine) for path, score in share.items()}
         self._scores |= {path: scores[path] for path in paths}
@@ -92,7 +98,7 @@ class Evolution:
         self._set_logits(ranked)
         best = self._scores[ranked[0]]
         figures = {"loss": best.loss, "arch_accuracy": best.accuracy, "expected_cost": self.model.cost_of(ranked[0])}
-        return figures | {"probabilities": probabilities(self.model)}
+        return figures | {"probabilities": self.model.probabilities()}
 
     @torch.no_grad()
     def _set_logits(self, ranked: list[Path]) -> None:
@@ -108,3 +114,18 @@ class Evolution:
 
     def close(self) -> None:
         self._batches = None
+
+
+class Evolutionary(Strategy):
+    """Uniform routes for all of `--epochs`, and then `--generations` of evolution."""
+
+    def phases(self, settings: Settings, per_epoch: int) -> list[Phase]:
+        return [
+            Phase("warmup", steps_in(settings.epochs, per_epoch), settings.lr),
+            Phase("evolve", settings.generations),
+        ]
+
+    def runner(
+        self, context: Context, model: Searchable, phase: Phase, start: int, saved: dict[str, Any] | None
+    ) -> PhaseRunner:
+        return PhaseTrainer(context, model, phase, start, saved) if phase.lr else Evolution(context, model, saved)

@@ -3,16 +3,17 @@
 import os
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from zoo.errors import InputError
 from zoo.pretrained.sources import read_config
-from zoo.report.curves import cost, curves
+from zoo.report.curves import curves
 from zoo.report.history import History
 from zoo.report.markup import Html, figure, join, tag
 from zoo.report.network import diagram, gates
 from zoo.report.style import STYLE
 from zoo.report.tradeoff import tradeoff
+from zoo.runs.folder import METRICS, MODEL, REPORT
+from zoo.runs.summary import Summary, cost, is_search
 from zoo.util.files import write_whole
 
 __all__ = ["write_report"]
@@ -24,9 +25,9 @@ _HEAD = Html(
 _MOST_CLASSES = 100
 
 
-def _headlines(summary: dict[str, Any]) -> Html:
+def _headlines(summary: Summary) -> Html:
     tiles = [("Accuracy", f"{summary['accuracy']:.2%}", f"{summary['eval_images']:,} {summary['eval_split']} images")]
-    if "path" in summary:
+    if is_search(summary):
         unit = summary["cost_unit"]
         budget = f"of a budget of {cost(summary, 'target'):.6g} {unit}"
         name = "Predicted latency" if unit == "ms" else "Cost"
@@ -40,7 +41,7 @@ def _headlines(summary: dict[str, Any]) -> Html:
     return tag("dl.tiles", (tag("div.card", tag("dt", a), tag("dd.big", b), tag("dd", c)) for a, b, c in tiles))
 
 
-def _warnings(summary: dict[str, Any]) -> list[Html]:
+def _warnings(summary: Summary) -> list[Html]:
     kinds = {"skipped_files": "Unreadable images", "skipped_steps": "Steps whose loss or gradient was not finite"}
     return [tag("p.warning", f"{what}: {summary[key]:,} skipped.") for key, what in kinds.items() if summary.get(key)]
 
@@ -52,17 +53,17 @@ def _classes(names: list[str]) -> Html:
 
 def _image_side(folder: Path) -> int | None:
     try:
-        return int(read_config(folder / "model" / "config.json").pretrained_cfg["input_size"][-1])
+        return int(read_config(folder / MODEL / "config.json").pretrained_cfg["input_size"][-1])
     except InputError:
         return None
 
 
-def write_report(folder: str | os.PathLike[str], summary: dict[str, Any]) -> Path:
+def write_report(folder: str | os.PathLike[str], summary: Summary) -> Path:
     """From the summary, and the folder's metrics.jsonl and front.json where it has them."""
     folder = Path(folder)
-    history = History(folder / "metrics.jsonl")
+    history = History(folder / METRICS)
     title = f"{summary['model']} on {summary['data']}"
-    kind = "Search" if "path" in summary else "Training run"
+    kind = "Search" if is_search(summary) else "Training run"
     body = tag(
         "main",
         tag("header", tag("p", f"{kind}: {folder.resolve().name}"), tag("h1", title)),
@@ -76,6 +77,6 @@ def write_report(folder: str | os.PathLike[str], summary: dict[str, Any]) -> Pat
     )
     head = tag("head", _HEAD, tag("title", title), tag("style", Html(STYLE)))
     write_whole(
-        path := folder / "report.html", join(Html("<!doctype html>\n"), tag("html", head, tag("body", body), lang="en"))
+        path := folder / REPORT, join(Html("<!doctype html>\n"), tag("html", head, tag("body", body), lang="en"))
     )
     return path

@@ -1,28 +1,21 @@
 """The charts that have steps on their x axis."""
 
-from typing import Any
-
 from zoo.report.charts import Series, chart, percent
 from zoo.report.history import History
 from zoo.report.markup import Html, figure, section, tag
+from zoo.runs.summary import Summary, cost
 
 
-def cost(summary: dict[str, Any], name: str) -> float:
-    """A search's `target`, `predicted` or `expected`, in its `cost_unit`."""
-    return summary[f"{name}_{'ms' if summary['cost_unit'] == 'ms' else 'macs'}"]
-
-
-def budget_chart(summary: dict[str, Any], history: History) -> Html | None:
+def budget_chart(summary: Summary, history: History) -> Html | None:
     curves, unit = history.curves("expected_cost"), summary["cost_unit"]
-    evolved = "evolve" in curves
-    if evolved:  # Its few generations would vanish beside the steps before them, in which nothing moves.
-        curves = {"evolve": curves["evolve"]}
+    if selecting := history.selecting():  # Those few steps would vanish beside the ones in which nothing moves.
+        curves = {phase: points for phase, points in curves.items() if phase in selecting}
     if not (phases := {name: history.phases[name] for name in curves}):
         return None
     first, last = min(min(phases.values())), max(max(phases.values()))
     target = cost(summary, "target")
     series = [
-        Series("best so far" if evolved else "expected", [[p for points in curves.values() for p in points]]),
+        Series("best so far" if selecting else "expected", [[p for points in curves.values() for p in points]]),
         Series(f"budget, {figure(target)}", [[(first, target), (last, target)]], "plain"),
         Series("network found", [[(last, cost(summary, "predicted"))]], "second", line=False, marks=True),
     ]
@@ -32,7 +25,9 @@ def budget_chart(summary: dict[str, Any], history: History) -> Html | None:
 def curves(history: History) -> Html:
     def training(key: str) -> Series:
         # A generation's loss is its best network's on held-out images, which is no training loss.
-        return Series("training", [points for phase, points in history.curves(key).items() if phase != "evolve"])
+        return Series(
+            "training", [points for phase, points in history.curves(key).items() if phase not in history.selecting()]
+        )
 
     def held_out(what: str) -> list[Series]:
         return [

@@ -72,6 +72,10 @@ class History:
         """One for each phase that has the key."""
         return {phase: self._curves[key, phase].points() for phase in self.phases if (key, phase) in self._curves}
 
+    def selecting(self) -> list[str]:
+        """The phases that train nothing, and score networks to select one."""
+        return list(self.curves("arch_accuracy"))
+
     def curve(self, key: str) -> list[Point]:
         return [point for points in self.curves(key).values() for point in points]
 

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from zoo.data.stores import printable
+from zoo.util.console import printable
 
 
 class Html(str):

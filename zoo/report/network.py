@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 from zoo.errors import InputError
 from zoo.models.architecture import Architecture, Block
 from zoo.report.charts import Axis, stretched
 from zoo.report.history import History
 from zoo.report.markup import Html, join, section, tag
+from zoo.runs.summary import Summary, is_search
 
 _ALL_POINTS = 10_000  # In all the gates' pictures together.
 _ROW = 20
@@ -43,15 +43,17 @@ def _stages(net: Architecture, side: int | None, classes: int) -> list[Html]:
     return [tag("div.stage", tag("ol", group), tag("p", name)) for name, group in groups]
 
 
-def diagram(summary: dict[str, Any], side: int | None) -> Html | None:
-    title = "The network found" if "path" in summary else "The network"
+def diagram(summary: Summary, side: int | None) -> Html | None:
+    title = "The network found" if is_search(summary) else "The network"
     try:
         net = Architecture.parse(summary.get("architecture") or "")
     except InputError:  # The user's own modules, or a model that is no chain of MBConv blocks.
-        if "path" not in summary:
+        if not is_search(summary):
             return None
         picks = zip(summary["candidates"].items(), summary["path"], strict=True)
-        boxes = [tag("div.stage", tag("ol", _box("block.own", row[way])), tag("p", name)) for (name, row), way in picks]
+        boxes = [
+            tag("div.stage", tag("ol", _box("block.own", row[pick])), tag("p", name)) for (name, row), pick in picks
+        ]
         return section(title, "The candidate kept at each choice.", tag("div.card.network", boxes))
     lead = "MBConv blocks by output size. Darker has a larger kernel (k), taller a larger expansion (e); c is channels."
     stages = _stages(net, side, len(summary["classes"]))
@@ -66,8 +68,8 @@ def _candidate(label: str, across: Sequence[float], values: Sequence[float], kep
     )
 
 
-def gates(summary: dict[str, Any], history: History) -> Html | None:
-    if "path" not in summary:
+def gates(summary: Summary, history: History) -> Html | None:
+    if not is_search(summary):
         return None
     title, count = "Each gate's probabilities", sum(map(len, summary["candidates"].values()))
     if not (rows := history.probabilities(count)):
@@ -78,7 +80,7 @@ def gates(summary: dict[str, Any], history: History) -> Html | None:
     columns = iter(zip(*[values for _, values in rows] * (1 if first < last else 2), strict=True))
     cards = []
     for (name, labels), kept in zip(summary["candidates"].items(), summary["path"], strict=True):
-        table = [_candidate(label, across, next(columns), way == kept) for way, label in enumerate(labels)]
+        table = [_candidate(label, across, next(columns), pick == kept) for pick, label in enumerate(labels)]
         cards.append(tag("figure.card", tag("figcaption", name), tag("table", table)))
     lead = join(
         f"From step {first:,} on the left to step {last:,} on the right; a full row is 100%. The candidate in ",

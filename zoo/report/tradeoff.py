@@ -3,14 +3,15 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from zoo.errors import InputError
 from zoo.report.charts import Series, chart, percent
-from zoo.report.curves import budget_chart, cost
+from zoo.report.curves import budget_chart
 from zoo.report.history import History, Point
 from zoo.report.markup import Html, figure, join, section, tag
-from zoo.runs.front import NAME, Export, read_front, unbeaten
+from zoo.runs.folder import FRONT
+from zoo.runs.front import Export, read_front, unbeaten
+from zoo.runs.summary import Summary, cost, is_search
 
 
 def _front_chart(title: str, x_name: str, points: Sequence[Point], own: Point | None) -> Html | None:
@@ -23,7 +24,7 @@ def _front_chart(title: str, x_name: str, points: Sequence[Point], own: Point | 
     return chart(title, series, x_name, show=percent)
 
 
-def _table(summary: dict[str, Any], exports: Sequence[Export]) -> Html:
+def _table(summary: Summary, exports: Sequence[Export]) -> Html:
     unit, setup = summary["cost_unit"], summary["measured_with"]
     own = cost(summary, "target"), cost(summary, "predicted"), summary["measured_ms"], setup
     rows = [
@@ -41,12 +42,12 @@ def _table(summary: dict[str, Any], exports: Sequence[Export]) -> Html:
     return tag("div.card.scrolls", tag("table.rows", lines), tabindex=0)
 
 
-def _exports(folder: Path, summary: dict[str, Any]) -> tuple[list[Export], object]:
+def _exports(folder: Path, summary: Summary) -> tuple[list[Export], object]:
     """The front, and a sentence about it."""
     try:
         front = read_front(folder)
     except InputError as error:
-        return [], f"The front cannot be drawn. {str(error).replace(str(folder / NAME), NAME)}."
+        return [], f"The front cannot be drawn. {str(error).replace(str(folder / FRONT), FRONT)}."
     if front and front.exports:
         return front.exports, "Exports inherit the supernet's weights. This run's model was then fine-tuned."
     if summary.get("architecture") is None:
@@ -56,8 +57,8 @@ def _exports(folder: Path, summary: dict[str, Any]) -> tuple[list[Export], objec
     return [], join("For the whole front, run ", tag("code", command), " beside this run's folder.")
 
 
-def tradeoff(folder: Path, summary: dict[str, Any], history: History) -> Html | None:
-    if "path" not in summary:
+def tradeoff(folder: Path, summary: Summary, history: History) -> Html | None:
+    if not is_search(summary):
         return None
     exports, lead = _exports(folder, summary)
     unit, accuracy, setup = summary["cost_unit"], summary["val_accuracy"], summary["measured_with"]

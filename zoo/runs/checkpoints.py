@@ -10,16 +10,18 @@ from typing import Any, BinaryIO
 import torch
 
 from zoo.errors import InputError
+from zoo.runs.folder import CHECKPOINTS
 from zoo.util.checks import one_line
 from zoo.util.files import write_whole, writing
 
 VERSION = 1
 KEPT = 2
+Checkpoint = dict[str, Any]
 
 
 def _listed(folder: Path) -> list[tuple[int, Path]]:
     """Newest first."""
-    matches = [(re.fullmatch(r"step-(\d+)\.pt", path.name), path) for path in (folder / "checkpoints").glob("*")]
+    matches = [(re.fullmatch(r"step-(\d+)\.pt", path.name), path) for path in (folder / CHECKPOINTS).glob("*")]
     return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
 
 
@@ -30,9 +32,9 @@ def save(folder: Path, step: int, state: dict[str, Any]) -> None:
         except RuntimeError as error:  # How PyTorch reports the file's own error.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
-    write_whole(folder / "checkpoints" / f"step-{step:09d}.pt", write)
+    write_whole(folder / CHECKPOINTS / f"step-{step:09d}.pt", write)
     # Those of a later step were set aside as damaged, or this run would have resumed from them.
-    for path in [path for _, path in _listed(folder)[KEPT:]] + list(folder.glob("checkpoints/.*.partial")):
+    for path in [path for _, path in _listed(folder)[KEPT:]] + list((folder / CHECKPOINTS).glob(".*.partial")):
         with suppress(OSError):
             path.unlink()
 
@@ -70,4 +72,12 @@ def load_newest(folder: Path, warn: Callable[[str], None]) -> dict[str, Any] | N
             f"{damaged[0][0]} is damaged ({damaged[0][1]}), and no earlier checkpoint can be read. "
             "Restore one, or start again in another --output folder."
         )
+    return None
+
+
+def data_identity(folder: Path) -> dict[str, Any] | None:
+    """What the run knew of its data, if a checkpoint is left. That is mapped and not read, and never renamed."""
+    for _, path in _listed(folder):
+        with suppress(Exception):  # A damaged file raises anything. The one before it has the same answer.
+            return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True)["data"])
     return None

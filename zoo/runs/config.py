@@ -9,9 +9,12 @@ import yaml
 
 from zoo.data.load import from_anywhere
 from zoo.errors import InputError
+from zoo.latency import Table
 from zoo.models.space import SPACES, open_space
+from zoo.runs.folder import CONFIG, TABLE, has_checkpoint, run_around
 from zoo.settings import Settings, check, flag
 from zoo.util.checks import suggest, whole
+from zoo.util.files import write_whole
 from zoo.util.text import parse_yaml, read_text
 
 VERSION = 1
@@ -72,8 +75,27 @@ def stored(settings: Settings) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
-def format_config(settings: Settings) -> str:
-    return yaml.safe_dump({"version": VERSION} | stored(settings), sort_keys=False, allow_unicode=True)
+def write_inputs(run: Path, settings: Settings, table: Table | None) -> None:
+    """Stores what starts the same run again."""
+    write_whole(
+        run / CONFIG, yaml.safe_dump({"version": VERSION} | stored(settings), sort_keys=False, allow_unicode=True)
+    )
+    if table is not None:
+        table.save(run / TABLE)
+
+
+def for_new_run(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """`with_config`, and for a model from an earlier run that run's data. Refuses to write over the given config."""
+    given = with_config(flags)
+    if "data" not in given and "model" in given and (run := run_around(Path(given["model"]).expanduser())):
+        # With its seed, the same images are held out again: the weights have seen the others.
+        earlier = read_config(str(run / CONFIG))
+        given = {name: earlier[name] for name in ("data", "seed", "skip_corrupt") if name in earlier} | given
+    if "config" in given and "output" in given:
+        mine, output = (Path(given[name]).expanduser().resolve() for name in ("config", "output"))
+        if mine == output / CONFIG and not has_checkpoint(output):
+            raise InputError(f"the run would write over {given['config']}. Rename that file, or give another --output.")
+    return given
 
 
 def resumed(saved: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Settings, list[str]]:

@@ -1,4 +1,4 @@
-"""A run's folder: finding it, keeping other runs out of it, and writing its files whole."""
+"""A run's folder: the names in it, finding it, and keeping other runs out of it."""
 
 import os
 import re
@@ -14,30 +14,32 @@ from zoo.pretrained.config import CONFIG_NAME
 from zoo.util.files import writing
 
 RUNS = Path("runs")
-_ENTRIES = (
-    "config.yaml",
-    "summary.json",
-    "metrics.jsonl",
-    "latency.json",
-    "report.html",
-    "model",
-    "supernet",
-    "checkpoints",
-)
-EXPORTS = "exports"
+CONFIG, SUMMARY, METRICS, TABLE = "config.yaml", "summary.json", "metrics.jsonl", "latency.json"
+REPORT, FRONT = "report.html", "front.json"
+MODEL, SUPERNET, CHECKPOINTS, EXPORTS = "model", "supernet", "checkpoints", "exports"
+_ENTRIES = (CONFIG, SUMMARY, METRICS, TABLE, REPORT, MODEL, SUPERNET, CHECKPOINTS)
+_LOCK = ".lock"
 _LOCK_WAIT = 3  # Seconds for the processes of a run that was just killed to go.
 
 
 def is_run(path: Path) -> bool:
-    holds = [os.path.isfile(path / name) for name in ("config.yaml", "summary.json", "metrics.jsonl", CONFIG_NAME)]
+    holds = [os.path.isfile(path / name) for name in (CONFIG, SUMMARY, METRICS, CONFIG_NAME)]
     return holds[0] and (holds[1] or holds[2]) and not holds[3]
+
+
+def is_finished(run: Path) -> bool:
+    return (run / SUMMARY).exists()
+
+
+def has_checkpoint(run: Path) -> bool:
+    return any((run / CHECKPOINTS).glob("step-*"))
 
 
 def run_around(path: Path) -> Path | None:
     """The run whose model, supernet or export this folder or config file is."""
     path = Path(os.path.abspath(path))
     path = path.parent if path.name == CONFIG_NAME else path
-    if path.name in ("model", "supernet") and is_run(path.parent):
+    if path.name in (MODEL, SUPERNET) and is_run(path.parent):
         return path.parent
     return path.parent.parent if path.parent.name == EXPORTS and is_run(path.parent.parent) else None
 
@@ -60,34 +62,43 @@ def _default_path(model: str, resume: bool) -> Path:
 
 
 @contextmanager
+def locked(run: Path, wait: float = 0, advice: str = "Wait for it.") -> Iterator[None]:
+    """Holds the folder's lock, which the trainer and `zoo export` share."""
+    lock = FileLock(run / _LOCK)
+    with writing(run):
+        try:
+            lock.acquire(timeout=wait)
+        except Timeout:
+            raise InputError(f"{run} is in use by a run or an export that is still going. {advice}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
 def claim(output: str | None, model: str, resume: bool) -> Iterator[Path]:
-    """The folder, locked against other runs. One made here goes again if nothing was written to it."""
+    """The folder to train in, locked against other runs. One made here goes again if nothing was written to it."""
     path = _default_path(model, resume) if output is None else Path(output).expanduser()
     if path.exists() and not path.is_dir():
         raise InputError(f"--output {path} is a file, not a folder")
-    made, had_lock = output is None or not path.exists(), (path / ".lock").exists()
-    lock = FileLock(path / ".lock")
+    made, had_lock = output is None or not path.exists(), (path / _LOCK).exists()
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
+    with locked(path, _LOCK_WAIT, "Give another --output folder."):
+        held = [name for name in _ENTRIES if (path / name).exists()]
         try:
-            lock.acquire(timeout=_LOCK_WAIT)
-        except Timeout:
-            raise InputError(f"{path} is in use by a run that is still going. Give another --output folder.") from None
-    held = [name for name in _ENTRIES if (path / name).exists()]
-    try:
-        if held and not resume:
-            raise InputError(
-                f"{path} holds another run ({held[0]}). Give --resume to continue it, or another --output."
-            )
-        if resume and not any((path / "checkpoints").glob("step-*")):
-            for name in {"summary.json", "model", "supernet"}.intersection(held):
+            if held and not resume:
+                raise InputError(
+                    f"{path} holds another run ({held[0]}). Give --resume to continue it, or another --output."
+                )
+            for name in {SUMMARY, MODEL, SUPERNET}.intersection(held) if not has_checkpoint(path) else ():
                 raise InputError(f"{path} holds a result ({name}) but no checkpoint to resume. Give another --output.")
-        held = []
-        yield path
-    finally:
-        lock.release()
-        with suppress(OSError):
-            if not had_lock and (held or not any((path / name).exists() for name in _ENTRIES)):
-                (path / ".lock").unlink(missing_ok=True)
-            if made:
-                path.rmdir()
+            held = []
+            yield path
+        finally:
+            with suppress(OSError):
+                if not had_lock and (held or not any((path / name).exists() for name in _ENTRIES)):
+                    (path / _LOCK).unlink(missing_ok=True)
+                if made:
+                    path.rmdir()

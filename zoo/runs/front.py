@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import InputError
+from zoo.runs.folder import FRONT
 from zoo.util.checks import number, whole
 from zoo.util.fields import Fields, listed, one_of, read_json, text
 from zoo.util.files import write_whole
 
 VERSION = 1
-NAME = "front.json"
 _LARGE = 10**15
 
 
@@ -34,6 +34,8 @@ class Export:
 
 @dataclass
 class Front:
+    """The file's content."""
+
     cost_unit: str
     exports: list[Export] = field(default_factory=list)
     stored: dict[str, Any] = field(default_factory=dict)  # The file as it was read, with any keys of the user's.
@@ -43,12 +45,12 @@ def _export(fields: Fields) -> Export:
     values: dict[str, Any] = {key: fields.get(key, text) for key in ("folder", "measured_with", "architecture")}
     values |= {key: float(fields.get(key, number, 0, _LARGE)) for key in ("target", "predicted", "measured_ms")}
     values |= {key: fields.get(key, whole, 0, _LARGE) for key in ("val_images", "parameters")}
-    path = [whole(f"each of {fields.name('path')}", way, 0, _LARGE) for way in fields.get("path", listed, 0, 10**6)]
+    path = [whole(f"each of {fields.name('path')}", pick, 0, _LARGE) for pick in fields.get("path", listed, 0, 10**6)]
     return Export(**values, val_accuracy=float(fields.get("val_accuracy", number, 0, 1)), path=path)
 
 
 def read_front(run: Path) -> Front | None:
-    if not (path := run / NAME).exists():
+    if not (path := run / FRONT).exists():
         return None
     try:
         fields = Fields(read_json(path))
@@ -67,7 +69,7 @@ def add_to_front(run: Path, cost_unit: str, export: Export) -> None:
     rows = {row["target"]: row for row in stored.get("exports", ())}
     rows[export.target] = rows.get(export.target, {}) | asdict(export)
     values = stored | {"version": VERSION, "cost_unit": cost_unit, "exports": [rows[key] for key in sorted(rows)]}
-    write_whole(run / NAME, json.dumps(values, indent=2) + "\n")
+    write_whole(run / FRONT, json.dumps(values, indent=2) + "\n")
 
 
 def unbeaten(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:

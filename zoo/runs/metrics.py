@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import InputError
+from zoo.runs.folder import METRICS
 from zoo.util.files import writing
 
 VERSION = 1
@@ -31,10 +32,10 @@ def _plain(value: Any) -> Any:
 
 
 class Metrics:
-    """The last row stays open, since a validation may still add to it: it is written again in place."""
+    """The file's writer. Its last row stays open, since a validation may still add to it."""
 
     def __init__(self, folder: Path, saved: dict[str, Any] | None, tensorboard: bool) -> None:
-        self._path = folder / "metrics.jsonl"
+        self._path = folder / METRICS
         self._closed_bytes: int = saved["bytes"] if saved else 0
         self._last: Row | None = saved["last"] if saved else None
         with writing(self._path):

@@ -1,1 +1,1 @@
-"""The trainer: one loop for fixed, stochastic-depth and searched models."""
+"""One loop for fixed, stochastic-depth and searched models. It knows no search algorithm."""

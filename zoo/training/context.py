@@ -17,6 +17,8 @@ from zoo.training.world import World
 
 @dataclass
 class Context:
+    """A run's settings, ranks and data."""
+
     settings: Settings
     world: World
     data: Data
@@ -49,23 +51,23 @@ class Context:
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _loading(self, whole: bool) -> dict[str, Any]:
-        share = {} if whole else {"rank": self.world.rank, "world_size": self.world.size}
+    def _loading(self, unsharded: bool) -> dict[str, Any]:
+        share = {} if unsharded else {"rank": self.world.rank, "world_size": self.world.size}
         return share | {"workers": self.settings.workers, "pin_memory": self.world.device.type == "cuda"}
 
     def training(
-        self, split: Split, purpose: str, start: int = 0, plain: bool = False, whole: bool = False
+        self, split: Split, purpose: str, start: int = 0, plain: bool = False, unsharded: bool = False
     ) -> Generator[Batch, None, None]:
-        """This rank's share of each global batch, or the `whole` of it. `plain` leaves RandAugment out."""
+        """This rank's share of each global batch, or all of it if `unsharded`. `plain` leaves RandAugment out."""
         settings = self.settings
         augment = Augment(settings.crop, settings.flip, None if plain else settings.rand_augment)
         order: dict[str, Any] = {"batch_size": settings.batch_size, "seed": self.seed_for(purpose), "start": start}
-        return train_batches(self.data, split, augment=augment, **order, **self._loading(whole))
+        return train_batches(self.data, split, augment=augment, **order, **self._loading(unsharded))
 
-    def scoring(self, split: Split, whole: bool = False) -> Iterator[Batch]:
+    def scoring(self, split: Split, unsharded: bool = False) -> Iterator[Batch]:
         """Each image once. A batch is at most a training micro-batch, which is known to fit."""
-        size = max(1, self.settings.batch_size // self.settings.accumulate // (self.world.size if whole else 1))
-        with closing(eval_batches(self.data, split, batch_size=size, **self._loading(whole))) as batches:
+        size = max(1, self.settings.batch_size // self.settings.accumulate // (self.world.size if unsharded else 1))
+        with closing(eval_batches(self.data, split, batch_size=size, **self._loading(unsharded))) as batches:
             yield from batches
 
     def tensors(self, batch: Batch) -> tuple[Tensor, Tensor]:

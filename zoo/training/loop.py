@@ -1,7 +1,7 @@
 """The training loop, with its logs, validation, checkpoints and stops. Every method is a collective."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,11 +15,11 @@ from zoo.errors import InputError
 from zoo.runs import checkpoints
 from zoo.runs.metrics import Metrics, Row
 from zoo.training import signals
-from zoo.training.console import Console
 from zoo.training.context import Context
-from zoo.training.plan import Phase
+from zoo.training.phase import Phase, PhaseRunner
 from zoo.training.scoring import Score, score
 from zoo.training.world import Stopped
+from zoo.util.console import Console
 
 MAX_SKIPS = 10  # In a row.
 MAX_FP16_SKIPS = 30  # Its scale starts high, and halves with each.
@@ -43,6 +43,8 @@ class Progress:
 
 
 class Loop:
+    """Drives the phases of one run, and holds its `progress`."""
+
     def __init__(
         self, context: Context, console: Console, folder: Path, constants: dict[str, Any], saved: dict[str, Any] | None
     ) -> None:
@@ -54,7 +56,7 @@ class Loop:
         self._saved_at: tuple[int, int] | None = self._position() if saved else None
         self._rows: list[Row] = []
         self._metrics: Any = None
-        with self._world.together():
+        with self._world.raise_on_all_ranks():
             if self._world.rank == 0:
                 self._metrics = Metrics(folder, saved and saved["metrics"], context.settings.tensorboard)
 
@@ -64,66 +66,66 @@ class Loop:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def run(self, phase: Phase, learner: Any) -> None:
-        """Takes `learner`, a `Learner` or an `Evolution`, from where the run stands to the end of the phase."""
+    def run(self, phase: Phase, runner: PhaseRunner) -> None:
+        """Takes `runner` from where the run stands to the end of the phase."""
         settings, progress = self._context.settings, self.progress
         verdict = None
-        self.save(learner)  # Only a new run has something to save here: its settings, its table and its weights.
+        self.save(runner)  # Only a new run has something to save here: its settings, its table and its weights.
         while True:
             at, over = progress.phase_step, progress.phase_step >= phase.steps
-            with self._saving_first(learner):
+            with self._saving_first(runner):
                 if not over:
-                    (verdict or self._look_ahead(learner, at))()
+                    (verdict or self._look_ahead(runner, at))()
                 if phase.is_last and at > progress.validated and (over or at % self._context.per_epoch == 0):
-                    self._validate(learner)
+                    self._validate(runner)
             if over:
                 break
             if phase.is_last and settings.patience and progress.stale >= settings.patience:
                 self._console.say(f"Stopping early: no better validation in {progress.stale} epochs.")
                 break
             # The answer is read after this step, so that no rank waits for it.
-            verdict = self._look_ahead(learner, at + 1) if at + 1 < phase.steps else None
-            with self._saving_first(learner):
-                row = learner.step(at)
+            verdict = self._look_ahead(runner, at + 1) if at + 1 < phase.steps else None
+            with self._saving_first(runner):
+                row = runner.step(at)
             progress.step, progress.phase_step = progress.step + 1, at + 1
             self._rows.append({"step": progress.step, "phase": phase.name} | row)
-            if progress.step % settings.log_every == 0 or phase.name == "evolve":
+            if progress.step % settings.log_every == 0 or not phase.lr:
                 self._log()
             if progress.step % settings.save_every == 0:
-                self.save(learner)
-        self.save(learner)
+                self.save(runner)
+        self.save(runner)
 
-    def _look_ahead(self, learner: Any, step: int) -> Any:
+    def _look_ahead(self, runner: PhaseRunner, step: int) -> Callable[[], None]:
         problem: Exception | None = signals.requested()
         try:
-            learner.fetch(step)
+            runner.fetch(step)
         except InputError as error:
             problem = error
         return self._world.vote(problem)
 
     @contextmanager
-    def _saving_first(self, learner: Any) -> Iterator[None]:
+    def _saving_first(self, runner: PhaseRunner) -> Iterator[None]:
         """Around code that raises on all ranks, between two steps."""
         try:
             yield
         except (Stopped, InputError) as error:
             if not isinstance(error, _CannotSave):
-                self.save(learner)
+                self.save(runner)
                 self._console.stop()
                 self._console.say(f"Saved step {self.progress.step}. Continue with: --resume --output {self._folder}")
             raise
 
-    def _validate(self, learner: Any) -> None:
+    def _validate(self, runner: PhaseRunner) -> None:
         progress, values = self.progress, Row()
         self._log()
         scores = {
-            name: score(self._context, model, self._context.data.val) for name, model in learner.contenders().items()
+            name: score(self._context, model, self._context.data.val) for name, model in runner.contenders().items()
         }
         progress.validated, progress.stale = progress.phase_step, progress.stale + 1
         for name, result in scores.items():
             values |= {f"{name}_accuracy": result.accuracy, f"{name}_loss": result.loss}
             if progress.best is None or result.beats(Score(*progress.best["score"])):
-                state = learner.contenders()[name].state_dict()
+                state = runner.contenders()[name].state_dict()
                 weights = {key: value.to("cpu", copy=True) for key, value in state.items()}
                 progress.best = {"score": list(result), "step": progress.step, "ema": name == "ema", "weights": weights}
                 progress.stale = 0
@@ -159,24 +161,24 @@ class Loop:
                 "Those steps were skipped. Lower --lr or set --clip-grad; --resume goes on from the last checkpoint."
             )
 
-    def _write(self, function: Any) -> None:
+    def _write(self, function: Callable[[], object]) -> None:
         try:
-            self._world.on_first(function)
+            self._world.on_rank0(function)
         except InputError as error:
             raise _CannotSave(
                 f"{error}. The last checkpoint is intact: make room, then continue with --resume."
             ) from None
 
-    def save(self, learner: Any) -> None:
+    def save(self, runner: PhaseRunner) -> None:
         if self._saved_at == self._position():
             return
         self._log()
-        router.verify(learner.model, self._world.group)
+        router.verify(runner.model, self._world.group)
         corrupt = sorted(set().union(*self._world.gather(self._context.corrupt)))
         self.progress.seconds = self.seconds()
 
         def write() -> None:
-            state = {"model": learner.model.state_dict(), "learner": learner.state_dict(), "corrupt": corrupt}
+            state = {"model": runner.model.state_dict(), "learner": runner.state_dict(), "corrupt": corrupt}
             state |= {"progress": vars(self.progress), "metrics": self._metrics.state()}
             checkpoints.save(self._folder, self.progress.step, self._constants | state)
 

@@ -13,7 +13,7 @@ import router
 from router import private
 from zoo.errors import InputError
 from zoo.settings import Settings
-from zoo.training.plan import Phase
+from zoo.training.phase import Phase
 from zoo.util.checks import one_line, suggest
 
 _FUSED = (SGD, Adam, AdamW)
@@ -60,7 +60,7 @@ def make_schedule(optimizer: Optimizer, settings: Settings, phase: Phase, per_ep
     return schedule.step
 
 
-class Stepper:
+class GuardedOptimizer:
     """An optimizer with its loss scale and clipping."""
 
     def __init__(self, optimizer: Optimizer, device: torch.device, fp16: bool, clip: float | None = None) -> None:

@@ -18,13 +18,15 @@ RECALIBRATION_IMAGES = 2048
 
 
 class Score(NamedTuple):
+    """Top-1 accuracy and mean cross-entropy, on so many images."""
+
     accuracy: float
     loss: float
     images: int
 
     @classmethod
     def of(cls, sums: Tensor, split: Split) -> "Score":
-        correct, loss, images = sums.tolist()
+        correct, loss, images, _ = sums.tolist()
         if not images:
             raise InputError(f"none of the {len(split)} {split.name} images can be read")
         return cls(correct / images, loss / images, int(images))
@@ -34,9 +36,9 @@ class Score(NamedTuple):
 
 
 @torch.no_grad()
-def score_sums(context: Context, model: nn.Module, batches: Iterable[Batch]) -> Tensor:
-    """Correct answers, loss and images, summed on the device. No collective."""
-    sums, training = torch.zeros(3, dtype=torch.float64, device=context.world.device), model.training
+def score_sums(context: Context, model: nn.Module, batches: Iterable[Batch], outputs: Tensor | None = None) -> Tensor:
+    """Top-1 hits, loss, images and top-5 hits, summed on the device. `outputs` renumbers the labels. No collective."""
+    sums, training = torch.zeros(4, dtype=torch.float64, device=context.world.device), model.training
     model.eval()
     try:
         for batch in batches:
@@ -44,11 +46,14 @@ def score_sums(context: Context, model: nn.Module, batches: Iterable[Batch]) -> 
             images, labels = context.tensors(batch)
             if len(labels):
                 with context.autocast():
-                    logits = model(images).float()
-                # The largest of NaNs is class 0, which must not count as an answer.
-                sums[0] += ((logits.argmax(1) == labels) & ~logits.isnan().any(1)).sum()
+                    logits, labels = model(images).float(), labels if outputs is None else outputs[labels]
+                # Stable, so that ties go to the lower class. NaNs have an order too, which is no answer.
+                hits = logits.argsort(dim=1, descending=True, stable=True)[:, :5] == labels[:, None]
+                hits &= ~logits.isnan().any(1, keepdim=True)
+                sums[0] += hits[:, 0].sum()
                 sums[1] += nn.functional.cross_entropy(logits, labels, reduction="sum")
                 sums[2] += len(labels)
+                sums[3] += hits.sum()
     finally:
         model.train(training)
     return sums
@@ -56,14 +61,14 @@ def score_sums(context: Context, model: nn.Module, batches: Iterable[Batch]) -> 
 
 def score(context: Context, model: nn.Module, split: Split) -> Score:
     """Collective. Counts each image once, whatever the number of ranks."""
-    with context.world.together():
+    with context.world.raise_on_all_ranks():
         sums = score_sums(context, model, context.scoring(split))
     return Score.of(context.world.sum(sums), split)
 
 
-def recalibration_batches(context: Context, images: int, whole: bool = False) -> Iterator[Batch]:
+def recalibration_batches(context: Context, images: int, unsharded: bool = False) -> Iterator[Batch]:
     count = -(-min(images, len(context.data.train)) // context.settings.batch_size)
-    with closing(context.training(context.data.train, "recalibrate", plain=True, whole=whole)) as batches:
+    with closing(context.training(context.data.train, "recalibrate", plain=True, unsharded=unsharded)) as batches:
         yield from islice(batches, count)
 
 
@@ -80,7 +85,7 @@ def recalibrate_locally(context: Context, model: nn.Module, batches: Iterable[Ba
 def recalibrate(context: Context, model: nn.Module) -> None:
     """Collective. A supernet's statistics mix all its paths; this measures one path's own, on training images."""
     world = context.world
-    with world.together():
+    with world.raise_on_all_ranks():
         batches = recalibration_batches(context, RECALIBRATION_IMAGES)
         recalibrate_locally(context, model, batches, context.settings.accumulate)
     for name, buffer in model.named_buffers():

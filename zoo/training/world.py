@@ -63,7 +63,7 @@ def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
 
 
 class World:
-    """Hosts talk over gloo, so that no device waits for them. Gradients have a `group` of their own."""
+    """This rank's place in the job. Hosts talk over gloo, so no device waits; gradients have their own `group`."""
 
     def __init__(self) -> None:
         self._owns_group = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
@@ -78,7 +78,7 @@ class World:
         self._host: Any = None if self._owns_group or self.size == 1 else dist.new_group(None, _SETUP, "gloo")
 
     def use(self, device: str) -> None:
-        with self.together():
+        with self.raise_on_all_ranks():
             if 0 < (gpus := gpus_for(device)) <= self.local_rank:
                 raise InputError(f"{self.local_size} ranks on one machine need as many GPUs, and it has {gpus}")
         if len(set(self.gather(gpus > 0))) > 1:
@@ -127,7 +127,7 @@ class World:
         return result
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def raise_on_all_ranks(self) -> Iterator[None]:
         """Bad input or a stop in this block, on any rank, is raised on all. It must hold no collective."""
         problem = None
         try:
@@ -136,15 +136,15 @@ class World:
             problem = error
         self.vote(problem)()
 
-    def on_first(self, function: Callable[[], object]) -> None:
-        with self.together():
+    def on_rank0(self, function: Callable[[], object]) -> None:
+        with self.raise_on_all_ranks():
             if self.rank == 0:
                 function()
 
-    def from_first(self, function: Callable[[], T]) -> T:
+    def broadcast_from_rank0(self, function: Callable[[], T]) -> T:
         """Runs on rank 0 while the others wait, and returns its result on all."""
         box: list[Any] = [None]
-        self.on_first(lambda: box.__setitem__(0, function()))
+        self.on_rank0(lambda: box.__setitem__(0, function()))
         if self.size > 1:
             dist.broadcast_object_list(box, 0, self._host)
         return box[0]

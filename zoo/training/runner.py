@@ -11,17 +11,19 @@ from torch import Tensor, nn
 import router
 from zoo.models.searchable import Output
 from zoo.training.context import Context
-from zoo.training.optimizing import Stepper
+from zoo.training.optimizing import GuardedOptimizer
 
 
-class Wrapped:
-    def __init__(self, context: Context, model: Any) -> None:
+class ModelRunner:
+    """Runs the forward and backward passes of a global batch."""
+
+    def __init__(self, context: Context, model: nn.Module) -> None:
         """Collective. Gives every rank the first one's weights."""
         settings, world = context.settings, context.world
         self._context, self._model, self._router = context, model, getattr(model, "router", None)
         model.train()
         if settings.checkpoint_activations:
-            model.set_grad_checkpointing()
+            model.set_grad_checkpointing()  # type: ignore[operator]
         if settings.sync_bn and world.size > 1:
             convert_sync_batchnorm(model, world.group)  # In place, below the root.
         self._ddp = router.distribute(model, process_group=world.group) if world.size > 1 else None
@@ -39,7 +41,7 @@ class Wrapped:
         images: Tensor,
         targets: Tensor,
         loss_of: Callable[[Any, Tensor], Tensor],
-        stepper: Stepper,
+        optimizer: GuardedOptimizer,
         hold_route: bool = True,
     ) -> dict[str, Any]:
         """Leaves the global batch's gradients on the parameters. Returns this rank's part of the metrics."""
@@ -55,7 +57,7 @@ class Wrapped:
                 with context.autocast():
                     output = self._call(part)
                     loss = loss_of(output, part_targets) * weight
-                stepper.backward(loss)
+                optimizer.backward(loss)
             losses.append(loss.detach())
         latency = {"expected_cost": output.latency.detach()} if isinstance(output, Output) else {}
         return {"loss": sum(losses[1:], losses[0])} | latency

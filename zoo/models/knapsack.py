@@ -39,6 +39,6 @@ def best_within(
         steps.append(kept)
     path, at = [], len(score) - 1
     for kept, row in zip(reversed(steps), reversed(costs), strict=True):
-        at, way = divmod(int(kept[at]), len(row))
-        path.append(way)
+        at, pick = divmod(int(kept[at]), len(row))
+        path.append(pick)
     return path[::-1]

@@ -1,38 +1,48 @@
-"""A finished run's folder: its settings, its summary and what it knew of its data."""
+"""summary.json, and the finished run that it describes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from filelock import FileLock, Timeout
-
 from zoo.errors import InputError
-from zoo.runs import config
+from zoo.runs import checkpoints, config
+from zoo.runs.folder import CONFIG, MODEL, SUMMARY
 from zoo.settings import Settings
 from zoo.util.checks import number, whole
 from zoo.util.fields import Fields, listed, one_of, read_json, text
-from zoo.util.files import writing
+from zoo.util.files import write_whole
 
 VERSION = 1
+Summary = dict[str, Any]
 _LARGE = 10**15
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """With the trainer's own lock, so that neither starts while the other writes."""
-    lock = FileLock(folder / ".lock")
-    with writing(folder):
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise InputError(f"{folder} is in use by a run or an export that is still going. Wait for it.") from None
+def is_search(summary: Summary) -> bool:
+    return "path" in summary
+
+
+def cost(summary: Summary, name: str) -> float:
+    """A search's `target`, `predicted` or `expected` cost, in its `cost_unit`."""
+    return summary[cost_key(name, summary["cost_unit"])]
+
+
+def cost_key(name: str, unit: str) -> str:
+    return f"{name}_{'ms' if unit == 'ms' else 'macs'}"
+
+
+def write_summary(run: Path, summary: Summary) -> None:
+    """To be written last: it marks the run finished."""
+    write_whole(run / SUMMARY, json.dumps(summary, indent=2) + "\n")
+
+
+def summary_at(run: Path, step: int) -> Summary | None:
+    """The run's summary, if it had already finished at this step."""
     try:
-        yield
-    finally:
-        lock.release()
+        summary = read_json(run / SUMMARY)
+    except InputError:
+        return None
+    return summary if summary.get("steps") == step and (run / MODEL).is_dir() else None
 
 
 def _check_summary(summary: Fields) -> None:
@@ -45,27 +55,29 @@ def _check_summary(summary: Fields) -> None:
     summary.get("eval_split", one_of, "val", "test")
     summary.get("world_size", whole, 1, _LARGE)
     summary.get("classes", listed, 1, _LARGE)
-    if "path" in summary.values:
+    if is_search(summary.values):
         unit = "ms" if summary.get("cost_unit", one_of, "ms", "MMACs") == "ms" else "macs"
         numbers += [f"target_{unit}", f"predicted_{unit}", "measured_ms"]
         summary.get("measured_with", text)
         candidates = summary.child("candidates")
         path = summary.get("path", listed, len(candidates.values), len(candidates.values))
-        for name, way in zip(candidates.values, path, strict=True):
-            whole("each of path", way, 0, len(candidates.get(name, listed, 1, _LARGE)) - 1)
+        for name, pick in zip(candidates.values, path, strict=True):
+            whole("each of path", pick, 0, len(candidates.get(name, listed, 1, _LARGE)) - 1)
     for key in numbers:
         summary.get(key, number, 0, _LARGE)
 
 
 @dataclass(frozen=True)
 class Run:
+    """A finished run, opened for export or scoring."""
+
     folder: Path
     settings: Settings
     summary: dict[str, Any]
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
-        if not (path := folder / "summary.json").exists():
+        if not (path := folder / SUMMARY).exists():
             raise InputError(
                 f"{folder} has not finished. Wait for it, or continue it: zoo train --resume --output {folder}"
             )
@@ -73,20 +85,14 @@ class Run:
             _check_summary(summary := Fields(read_json(path)))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        settings = Settings(**config.read_config(str(folder / "config.yaml")))
+        settings = Settings(**config.read_config(str(folder / CONFIG)))
         # One process takes every rank's micro-batches in turn: they are known to fit, and BatchNorm sees the same.
         parts = min(settings.batch_size, settings.accumulate * int(summary.values["world_size"]))
         return cls(folder, replace(settings, accumulate=parts), summary.values)
 
     @property
     def searched(self) -> bool:
-        return "path" in self.summary
+        return is_search(self.summary)
 
     def data_identity(self) -> dict[str, Any] | None:
-        """From a checkpoint, if one is left. It is mapped and not read, and never renamed as the trainer would."""
-        for path in sorted(self.folder.glob("checkpoints/step-*.pt"), reverse=True):
-            try:
-                return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True)["data"])
-            except Exception:  # A damaged file raises anything. The one before it has the same answer.
-                continue
-        return None
+        return checkpoints.data_identity(self.folder)

@@ -1,16 +1,50 @@
-"""What rank 0 shows: a progress bar on a terminal, plain lines anywhere else."""
+"""All that the commands print. Names come from users' files, so control characters are shown as escapes."""
 
+import os
 import sys
 import time
+import unicodedata
 from contextlib import suppress
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from zoo.errors import InputError
+
 _LINE_SECONDS = 10
+_BROKEN_PIPE = 141  # As a shell reports a command that SIGPIPE ended.
+
+
+def printable(text: str) -> str:
+    """The text on one line, whatever a file's name holds."""
+    return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text)
+
+
+def _write(line: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    tqdm.write(printable(line).encode(encoding, "backslashreplace").decode(encoding), stream)
+    stream.flush()
+
+
+def say(line: str) -> None:
+    """Prints a line of a command's result. Failing to is an error, but a closed pipe ends the command quietly."""
+    try:
+        _write(line, sys.stdout)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would fail again as it exits.
+        if isinstance(error, BrokenPipeError):
+            raise SystemExit(_BROKEN_PIPE) from None
+        raise InputError(f"cannot write the output: {error.strerror}") from None
+
+
+def warn(text: str) -> None:
+    with suppress(OSError):
+        _write(f"warning: {text}", sys.stderr)
 
 
 class Console:
+    """A run's log, shown by the rank that `speaks`: a progress bar on a terminal, plain lines anywhere else."""
+
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
         self._bar: Any = None
@@ -18,16 +52,14 @@ class Console:
         self._began = self._last_line = 0.0
         self._phase = ""
 
-    def say(self, text: str, stream: Any = None) -> None:
-        stream = stream or sys.stdout
+    def say(self, text: str) -> None:
         if self._speaks:
-            with suppress(OSError):  # A closed pipe or a full log must not end a week's run.
-                encoding = stream.encoding or "utf-8"
-                tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
-                stream.flush()
+            with suppress(OSError, SystemExit, InputError):  # A closed pipe or a full log must not end a week's run.
+                say(text)
 
     def warn(self, text: str) -> None:
-        self.say(f"warning: {text}", sys.stderr)
+        if self._speaks:
+            warn(text)
 
     def start(self, step: int, total: int) -> None:
         self._first, self._total, self._began = step, total, time.monotonic()

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import router
+from zoo.models.knapsack import best_within
 from zoo.models.searchable import Searchable
-from zoo.nas.natural import NaturalGradient
-from zoo.nas.steering import Steering, most_merit
+from zoo.nas.budget import BudgetController, NaturalGradient
 
 
 def priced(costs, budget, logits=None, weight=None):
@@ -56,7 +56,7 @@ def test_a_skipped_update_leaves_no_trace():
 def test_a_pull_is_the_step_that_the_latency_loss_asks_for_where_it_ends(budget, rate):
     costs = [[0, 2, 6], [1, 4]]
     model = priced(costs, budget)
-    Steering(model).pull(torch.tensor(float(rate)), 1)
+    BudgetController(model).step(torch.tensor(float(rate)), 1)
     with model.router.phase("architecture"):
         output = model.priced(torch.zeros(()))
     (slope,) = torch.autograd.grad(output.latency_loss, output.latency)
@@ -67,38 +67,38 @@ def test_a_pull_is_the_step_that_the_latency_loss_asks_for_where_it_ends(budget,
 
 def test_the_aim_moves_from_the_first_expected_cost_to_the_budget():
     model = priced([[0, 2, 7], [1, 5]], 3)
-    steering, seen = Steering(model), []
+    controller, seen = BudgetController(model), []
     for progress in (0.25, 0.5, 1, 2):
-        steering.pull(torch.tensor(1e3), progress)
+        controller.step(torch.tensor(1e3), progress)
         seen.append(expected(model))
     assert seen == pytest.approx([6, 5, 3, 3], abs=1e-3)
 
 
 def test_a_weight_of_zero_steers_nothing():
     model = priced([[0, 6]], 2, [[0, 1]], weight=0)
-    steering = Steering(model)
-    steering.pull(torch.tensor(1e3), 1)
-    steering.settle()
+    controller = BudgetController(model)
+    controller.step(torch.tensor(1e3), 1)
+    controller.settle()
     assert model.blocks[0].logits.tolist() == [0, 1]
 
 
 def test_settling_spends_the_budget_that_a_price_would_leave():
     # The first choice has most merit for its cost, but only the second fits.
     model = priced([[0, 4], [0, 3]], 4.5, [[0, 80], [0, 30]])
-    steering = Steering(model)
-    steering.pull(torch.tensor(1e3), 1)
+    controller = BudgetController(model)
+    controller.step(torch.tensor(1e3), 1)
     assert model.likeliest_path(4.5) == [0, 0]
-    steering.settle()
+    controller.settle()
     assert model.likeliest_path() == [0, 1]
 
 
 def test_sharpening_keeps_merit_and_price_apart():
     model = priced([[0, 4], [0, 3]], 4.5, [[0, 80], [0, 30]])
-    steering = Steering(model)
-    steering.pull(torch.tensor(1e3), 1)
+    controller = BudgetController(model)
+    controller.step(torch.tensor(1e3), 1)
     for choice in model.blocks:
         choice.logits.data *= 10
-    steering.sharpened(10, settle=True)
+    controller.sharpened(10, settle=True)
     assert model.likeliest_path() == [0, 1]
 
 
@@ -106,15 +106,15 @@ def test_sharpening_keeps_merit_and_price_apart():
 def test_a_frozen_choice_stays_and_the_others_make_room(pinned, other):
     model = priced([[1, 5], [1, 4]], 7.1, [pinned, [0, 50]])
     model.blocks[0].logits.requires_grad_(False)
-    steering = Steering(model)
-    steering.pull(torch.tensor(1e3), 1)
-    steering.settle()
+    controller = BudgetController(model)
+    controller.step(torch.tensor(1e3), 1)
+    controller.settle()
     assert model.blocks[0].logits.tolist() == pinned
     assert model.likeliest_path()[1] == other
 
 
 def test_a_path_that_costs_exactly_the_budget_fits():
-    assert torch.cat(most_merit(torch.tensor([[0, 1.0], [0, 1.0]]), [[0, 1], [0, 2]], 3)).tolist() == [1, 1]
+    assert best_within([[0, 1], [0, 1]], [[0, 1], [0, 2]], 0, 3) == [1, 1]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -128,4 +128,5 @@ def test_the_path_of_most_merit_is_that_of_brute_force(seed):
         if sum(row[way] - min(row) for row, way in zip(costs, path, strict=True)) <= spare
     ]
     best = max(fits, key=lambda path: merits[range(5), list(path)].sum())
-    assert torch.cat(most_merit(merits, costs, spare)).tolist() == list(best)
+    rows = [scores[: len(row)] for scores, row in zip(merits.tolist(), costs, strict=True)]
+    assert best_within(rows, costs, 0, sum(map(min, costs)) + spare) == list(best)

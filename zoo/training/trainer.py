@@ -1,8 +1,8 @@
 """One phase's training step: the weights, then the architecture if its turn has come."""
 
 from collections import deque
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, Protocol
 
 import torch
 from timm.data import Mixup
@@ -11,26 +11,46 @@ from torch import Tensor, nn
 
 from zoo.data import Batch
 from zoo.models.searchable import Output
-from zoo.nas.architect import Architect
+from zoo.runs.metrics import Row
 from zoo.training.context import Context
-from zoo.training.optimizing import Statistics, Stepper, make_optimizer, make_schedule
-from zoo.training.plan import Phase
-from zoo.training.wrapped import Wrapped
+from zoo.training.optimizing import GuardedOptimizer, Statistics, make_optimizer, make_schedule
+from zoo.training.phase import Phase, PhaseRunner
+from zoo.training.runner import ModelRunner
 
 
-class Learner:
-    def __init__(self, context: Context, model: Any, phase: Phase, start: int, saved: dict[str, Any] | None) -> None:
+class ArchitectureStep(Protocol):
+    """What a search does after every `--arch-every` weight steps, on held-out images."""
+
+    def step(self, step: int, images: Tensor, labels: Tensor) -> Row: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class PhaseTrainer(PhaseRunner):
+    """Trains the weights, with their optimizer, schedule and moving average."""
+
+    def __init__(
+        self,
+        context: Context,
+        model: nn.Module,
+        phase: Phase,
+        start: int,
+        saved: dict[str, Any] | None,
+        architect: Callable[[ModelRunner], ArchitectureStep] | None = None,
+    ) -> None:
         """Collective. `start` is the first step to take, and `saved` the `state_dict` of a resumed phase."""
         settings, data = context.settings, context.data
         self._context, self._phase, self.model = context, phase, model
         self._ema = None
         if settings.ema_decay and phase.is_last:  # Before SyncBatchNorm, whose process group cannot be copied.
             self._ema = ModelEmaV3(model, settings.ema_decay, use_warmup=True)
-        self._wrapped = Wrapped(context, model)
+        self._runner = ModelRunner(context, model)
         optimizer = make_optimizer(model, settings, phase.lr)
         self._set_rate = make_schedule(optimizer, settings, phase, context.per_epoch)
-        self._weights = Stepper(optimizer, context.world.device, context.amp_dtype == torch.float16, settings.clip_grad)
-        self._architect = Architect(context, model, self._wrapped, phase) if phase.name == "search" else None
+        self._weights = GuardedOptimizer(
+            optimizer, context.world.device, context.amp_dtype == torch.float16, settings.clip_grad
+        )
+        self._architect = architect(self._runner) if architect else None
         self._mixup = None
         if settings.mixup or settings.cutmix:  # The loss does the smoothing.
             self._mixup = Mixup(settings.mixup, settings.cutmix, label_smoothing=0, num_classes=len(data.classes))
@@ -51,23 +71,21 @@ class Learner:
         return {name: part.state_dict() for name, part in self._parts().items()}
 
     def contenders(self) -> dict[str, nn.Module]:
-        """The models to validate, by the prefix of their metrics."""
         return {"val": self.model} | ({"ema": self._ema.module} if self._ema else {})
 
     def _is_architects_turn(self, step: int) -> bool:
         return self._architect is not None and (step + 1) % self._context.settings.arch_every == 0
 
     def fetch(self, step: int) -> None:
-        """Reads a step's images ahead of it, so that all ranks hear of an unreadable one before any needs it."""
         self._fetched += [next(batches) for batches in self._batches[: 1 + self._is_architects_turn(step)]]
 
-    def step(self, step: int) -> dict[str, Any]:
-        """Returns its metrics as tensors: nothing here waits for the device."""
+    def step(self, step: int) -> Row:
+        """Nothing here waits for the device."""
         context = self._context
         context.reseed(self._phase.name, step)
         self._set_rate(step)
         images, targets = self._mix(*context.tensors(self._fetched.popleft()))
-        row = self._wrapped.accumulate(images, targets, self._loss, self._weights)
+        row = self._runner.accumulate(images, targets, self._loss, self._weights)
         active = self._statistics.active()
         row["skipped"] = self._weights.step()
         self._statistics.keep_unless(row["skipped"], active)
@@ -87,11 +105,11 @@ class Learner:
         images, targets = self._mixup(images, labels)
         return images[:count], targets[:count]
 
-    def _loss(self, output: Any, targets: Tensor) -> Tensor:
+    def _loss(self, output: Output | Tensor, targets: Tensor) -> Tensor:
         logits = output.logits if isinstance(output, Output) else output
         return nn.functional.cross_entropy(logits, targets, label_smoothing=self._context.settings.label_smoothing)
 
     def close(self) -> None:
-        self._wrapped.close()
+        self._runner.close()
         for batches in self._batches:
             batches.close()

@@ -1,4 +1,4 @@
-"""The budget loss's part of an architecture step, and the last decision."""
+"""An architecture step under a budget: the task moves each candidate's merit, and a Lagrange multiplier its price."""
 
 import math
 from collections.abc import Sequence
@@ -7,37 +7,56 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.optim import Optimizer
 
+from zoo.models.knapsack import best_within
 from zoo.models.searchable import ROUNDED, Searchable
 
 _LONGEST_STEP = 1e4  # Bounds the step of a task that has no gradient.
 _POINTS, _ROUNDS = 32, 6
 _LEAD = 2.0  # Of a settled candidate's logit over the next.
-_CELLS = 16384
+_RARE = 1e-3  # A rarer candidate's weights are stale, so what its gradient says is damped.
+_MEMORY = 1000  # Updates that the scale remembers.
 
 
-def most_merit(merits: Tensor, costs: Sequence[Sequence[float]], spare: float) -> list[Tensor]:
-    """The path that costs at most `spare` more than the cheapest, as one-element tensors.
+class NaturalGradient(Optimizer):
+    """Moves each logit by its candidate's effect on the loss, `gradient / probability`, on one scale for all choices.
 
-    Unlike `best_within` it never makes the host wait, and for that it rounds each cost up to a cell of a grid.
+    Adam gives each logit a scale of its own. A candidate that helps a lot and one that helps a little then rise equally
+    fast, and nothing can weigh their help against their cost.
     """
-    cell = 2.0 ** math.ceil(math.log2(max(spare, 1e-30) / _CELLS))  # A power of two, so that whole costs stay exact.
-    room = torch.arange(int(spare / cell) + 1, device=merits.device)
-    best, stages = merits.new_zeros(len(room)), []  # For each room, the most merit that fits it.
-    for row_merits, row in zip(merits, costs, strict=True):
-        cells = [math.ceil(min((cost - min(row)) / cell, _CELLS + 1)) for cost in row]
-        sizes = torch.tensor(cells).to(merits.device, non_blocking=True)
-        rest = room - sizes[:, None]
-        best, ways = torch.where(rest >= 0, best[rest.clamp(min=0)] + row_merits[: len(row), None], -math.inf).max(0)
-        stages.append((ways, sizes))
-    path, left = [], room[-1:]
-    for ways, sizes in reversed(stages):
-        path.append(ways[left])
-        left = (left - sizes[path[-1]]).clamp(min=0)
-    return path[::-1]
+
+    def __init__(self, logits: Sequence[Tensor], lr: float) -> None:
+        super().__init__(logits, {"lr": lr, "fused": True})  # As a fused one does, it skips by `found_inf`.
+        zero = torch.zeros((), device=logits[0].device)
+        self.state[logits[0]] = {"updates": zero, "variance": zero.clone()}
+
+    @property
+    def _shared(self) -> dict[str, Tensor]:
+        return self.state[self.param_groups[0]["params"][0]]
+
+    def rate(self) -> Tensor:
+        """How far a logit moves for an effect of 1."""
+        return self.param_groups[0]["lr"] / self._shared["variance"].sqrt().clamp(min=1e-12)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        trained = [logits for logits in self.param_groups[0]["params"] if logits.grad is not None]
+        if not trained:
+            return
+        updates, variance = self._shared["updates"], self._shared["variance"]
+        taken = vars(self).get("found_inf", torch.zeros_like(updates)) == 0
+        chances = [logits.softmax(0) for logits in trained]
+        effects = [torch.where(taken, t.grad, 0) / p.clamp(min=_RARE) for t, p in zip(trained, chances, strict=True)]
+        spread = (torch.cat(chances) * torch.cat(effects).square()).sum() / len(trained)
+        updates += taken
+        variance.lerp_(spread.to(variance), taken / updates.clamp(1, _MEMORY))
+        rate = self.rate()
+        for logits, effect in zip(trained, effects, strict=True):
+            logits -= rate * effect
 
 
-class Steering:
+class BudgetController:
     """Charges each logit a price for its candidate's cost: `logit = merit - price * cost / budget`.
 
     The budget loss is far steeper than the task's, so its gradient would overshoot and drown what the task says. Its
@@ -65,7 +84,7 @@ class Steering:
         return (table.softmax(-1) * self._shares).sum((-2, -1)) + self._model.fixed_cost / self._budget
 
     @torch.no_grad()
-    def pull(self, rate: Tensor, progress: float) -> None:
+    def step(self, rate: Tensor, progress: float) -> None:
         """Aims `progress` of the way from the first expected cost to the budget. `rate` is the optimizer's."""
         aim, table = 1 + (self._start - 1) * (1 - min(1, progress)), self._table()
         longest = (rate.double() * self._model.latency_weight).clamp(max=_LONGEST_STEP) * self._scale
@@ -98,11 +117,13 @@ class Steering:
             return
         # A negative price stays in: without it, the path could cost far less than the budget.
         merits = self._table() + self._price.clamp(min=0) * self._charged
-        merits.masked_fill_(self._frozen & (merits < merits.amax(1, keepdim=True)), -math.inf)
-        path = most_merit(merits, self._model.costs(), self._budget - self._model.cost_range()[0])
-        for logits, way in zip(self._logits, path, strict=True):
+        merits.masked_fill_(self._frozen & (merits < merits.amax(1, keepdim=True)), -1e12)
+        rows = [row[: len(logits)] for row, logits in zip(merits.tolist(), self._logits, strict=True)]
+        path = best_within(rows, self._model.costs(), self._model.fixed_cost, self._budget)
+        assert path is not None
+        for logits, pick in zip(self._logits, path, strict=True):
             if logits.requires_grad:
-                logits.index_copy_(0, way, logits.amax(0, keepdim=True) + _LEAD)
+                logits[pick] = logits.max() + _LEAD
 
     def state_dict(self) -> dict[str, Any]:
         return {"price": self._price, "start": self._start, "scale": self._scale, "settled": self._settled}

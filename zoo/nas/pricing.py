@@ -1,0 +1,73 @@
+"""A search's costs: pricing the choices, setting the budget, and timing the network found."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from zoo.data import Data
+from zoo.errors import InputError
+from zoo.latency import Setup, measure, open_table, profile
+from zoo.models.searchable import Searchable
+from zoo.models.supernet import Supernet
+from zoo.nas.custom import Custom
+from zoo.settings import Settings, flag
+from zoo.training.context import Context
+from zoo.training.world import World
+from zoo.util.console import Console
+
+_BUDGET_SHARE = 0.4  # Of the way from the cheapest network to the costliest.
+
+
+def price(model: Searchable, settings: Settings, data: Data, world: World, saved: Any, console: Console) -> None:
+    """Gives the choices their costs: a resumed run's, the table's, or those measured now."""
+    setup = Setup(world.device.type)
+    if isinstance(model, Custom):
+        if settings.latency_table is not None or settings.target_macs is not None:
+            raise InputError("tables price the zoo's own blocks. Give your choices costs, or none to have them timed.")
+        if saved:
+            model.fixed_cost, rows = saved["costs"]
+            for choice, row in zip(model.choices().values(), rows, strict=True):
+                choice.costs = row
+        elif None in model.costs():
+            model.measure((data.channels, data.image_size, data.image_size), setup)
+        return
+    assert isinstance(model, Supernet)
+    given: Any = settings.latency_table or ("macs" if settings.target_macs else model.latency_table)
+    if saved or given:
+        model.price(open_table(saved["costs"] if saved else given))
+    else:
+        console.say(f"Measuring every candidate's latency here ({setup}) ...")
+        model.price(profile(model.space, data.image_size, data.channels, len(data.classes), setup))
+
+
+def stored_costs(model: Any) -> Any:
+    if isinstance(model, Custom):
+        return model.fixed_cost, model.costs()
+    return None if getattr(model, "latency_table", None) is None else model.latency_table.to_dict()
+
+
+def set_budget(model: Searchable, settings: Settings) -> Settings:
+    own, other = ("target_ms", "target_macs") if model.cost_unit == "ms" else ("target_macs", "target_ms")
+    if getattr(settings, other) is not None:
+        raise InputError(f"this table is in {model.cost_unit}, so the budget is {flag(own)}, not {flag(other)}")
+    if (target := getattr(settings, own)) is None:
+        cheapest, costliest = model.cost_range()
+        exact = cheapest + _BUDGET_SHARE * (costliest - cheapest)
+        target = rounded if cheapest <= (rounded := float(f"{exact:.3g}")) <= costliest else exact
+    model.steer(target, settings.latency_loss or "budget", settings.latency_weight)
+    chosen: dict[str, Any] = {own: target, "latency_loss": model.latency_loss, "latency_weight": model.latency_weight}
+    return replace(settings, **chosen)
+
+
+def timed(context: Context, supernet: Searchable, network: nn.Module) -> tuple[float, str]:
+    """Its ms, and how they were measured: as the supernet's table was, if this machine can do the same."""
+    data, device = context.data, context.world.device.type
+    shape = data.channels, data.image_size, data.image_size
+    setup = getattr(getattr(supernet, "latency_table", None), "setup", None)
+    if setup is not None and (kind := setup.device.partition(":")[0]) in ("cpu", device):
+        with suppress(InputError):  # The table's runtime is not installed here.
+            setup = Setup(kind, setup.runtime, setup.batch_size, setup.threads)
+            return measure(network, shape, setup), str(setup)
+    return measure(network, shape, Setup(device)), str(Setup(device))
