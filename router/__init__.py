@@ -1,22 +1,12 @@
 """Routes a dynamic network the same way on every rank, and keeps its gradients exact under DDP."""
 
+from . import compat  # noqa: F401
 from .api import Router, attach, strip
+from .backends.routed.wrapper import distribute
 from .checkpointing import checkpoint
-from .checks import any_rank, verify
 from .errors import OutOfStepError
 from .gates import Choice, Gate, Skip
-from .tuned import distribute
+from .sync import any_rank, verify
 
-__all__ = [
-    "Choice",
-    "Gate",
-    "OutOfStepError",
-    "Router",
-    "Skip",
-    "any_rank",
-    "attach",
-    "checkpoint",
-    "distribute",
-    "strip",
-    "verify",
-]
+__all__ = ["Choice", "Gate", "OutOfStepError", "Router", "Skip"]
+__all__ += ["any_rank", "attach", "checkpoint", "distribute", "strip", "verify"]

@@ -1,7 +1,5 @@
 """`attach`, and the `model.router` that it gives a model."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import operator
@@ -13,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import private
+from . import torch_internals as internals
 from .cost import Costs
-from .engine import Engine
+from .engine import LOCAL, Engine
 from .entry import intercept
+from .gate_base import BaseChoice, BaseGate, named_gates
 from .scope import Scope
-from .switch import Switch
 from .tie import Grads, anchor
 
 M = TypeVar("M", bound=nn.Module)
@@ -32,10 +30,10 @@ class Router:
 
     stream = None  # torch.distributed.checkpoint looks each state-dict key up as an attribute.
 
-    def __init__(self, engine: Engine, gates: dict[str, Switch]) -> None:
+    def __init__(self, engine: Engine, gates: dict[str, BaseGate]) -> None:
         self._engine, self._gates = engine, gates
         self._owns_stream = True  # Until a parent is attached.
-        self._costs = Costs([gate for gate in gates.values() if gate.learns])
+        self._costs = Costs([gate for gate in gates.values() if isinstance(gate, BaseChoice)])
 
     def _named(self, route: list[int]) -> dict[str, int]:
         return {name: route[gate.index] for name, gate in self._gates.items()}
@@ -45,25 +43,25 @@ class Router:
         """The last training forward's choices, by the gates' module names. Empty before the first."""
         return {} if self._engine.route is None else self._named(self._engine.route)
 
-    @private.eager
+    @internals.eager
     def sample(self) -> dict[str, int]:
         """A fresh route, the same on all ranks that make the same calls. It does not advance the stream."""
         engine = self._engine
         engine.mailbox.collect(engine.stream, must=True)
-        return self._named(engine.sample(engine.stream.aside("sample")))
+        return self._named(engine.sample(engine.stream.side_generator("sample")))
 
     def replay(self, route: Mapping[str, int]) -> AbstractContextManager[None]:
         """Forwards in this block take `route`, in training and in eval mode."""
         for name in route.keys() - self._gates.keys():
             raise ValueError(f"the route names {name!r}, which is no gate of this model")
-        ways = {}
+        branches = {}
         for name, gate in self._gates.items():
             if name not in route:
                 raise ValueError(f"the route has no entry for gate {name!r}")
-            if not hasattr(route[name], "__index__") or not 0 <= route[name] < gate.options:
-                raise ValueError(f"gate {name!r} takes 0 to {gate.options - 1}, not {route[name]!r}")
-            ways[gate.index] = operator.index(route[name])
-        return self._with(replayed=ways)
+            if not hasattr(route[name], "__index__") or not 0 <= route[name] < gate.num_branches:
+                raise ValueError(f"gate {name!r} takes 0 to {gate.num_branches - 1}, not {route[name]!r}")
+            branches[gate.index] = operator.index(route[name])
+        return self._with(replayed=branches)
 
     def phase(self, name: str, estimator: str = "full") -> AbstractContextManager[None]:
         """Forwards in this block train the "weights" (as outside any block), the "architecture", or "both"."""
@@ -83,15 +81,15 @@ class Router:
             yield
         finally:
             engine.mode = before
-            if not private.in_backward():
-                engine.thaw()
+            if not internals.in_backward():
+                engine.unfreeze()
 
-    @private.eager
+    @internals.eager
     def expected_cost(self) -> Tensor:
         """The sum over the choices of probability times cost. In the "weights" phase the logits get no gradient."""
         engine, choices = self._engine, self._costs.choices
-        if engine.scopes or private.in_backward():
-            with Scope(engine, nn.Module()) as scope:
+        if engine.frames or internals.in_backward():
+            with Scope(nn.Module(), engine) as scope:
                 if scope.forward.mode.trains_logits:
                     return self._costs.differentiable([scope.logits_of(choice) for choice in choices])
                 return anchor(self._costs.constant(engine.logits.probabilities()))
@@ -100,8 +98,7 @@ class Router:
             return anchor(self._costs.constant(engine.logits.probabilities()), _refuse if mistaken else None)
         engine.logits.watch()
         cost = self._costs.differentiable([choice.logits for choice in choices])
-        wrapper = engine.wrapper() if engine.wrapper else None
-        return cost if wrapper is None else wrapper.average_after(cost, [choice.logits for choice in choices])
+        return (engine.backend() or LOCAL).track_cost(cost, [choice.logits for choice in choices])
 
 
 def _refuse(_: Grads) -> None:
@@ -120,12 +117,10 @@ def attach(model: M, seed: int | None = None, group: dist.ProcessGroup | None = 
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("attach the model before wrapping it in DistributedDataParallel")
     if hasattr(model, "router") and not isinstance(model.router, Router):
-        raise ValueError(
-            f"this {type(model).__name__} has an attribute 'router' already: rename it, or attach a parent"
-        )
-    modules = dict(model.named_modules())
-    gates = {name: module for name, module in modules.items() if isinstance(module, Switch)}
-    places = {id(part): (parent, name) for parent in modules.values() for name, part in _parts(parent)}
+        raise ValueError(f"this {type(model).__name__} has an attribute 'router': rename it, or attach a parent")
+    modules, gates = dict(model.named_modules()), named_gates(model)
+    places = {id(part): (m, name) for m in modules.values() for name, part in m.named_children()}
+    places |= {id(part): (m, name) for m in modules.values() for name, part in m.named_parameters(recurse=False)}
     for index, (name, gate) in enumerate(gates.items()):
         gate.index, gate.path = index, name
         gate.locate(places)
@@ -140,23 +135,20 @@ def attach(model: M, seed: int | None = None, group: dist.ProcessGroup | None = 
         router = vars(module).get("router")
         if isinstance(router, Router):
             router._engine, router._owns_stream = engine, module is model
-            intercept(engine, module, name, whole=True)
-        elif _holds_gate(module):
-            intercept(engine, module, name, whole=False)
+            intercept(engine, module, name, is_root=True)
+        elif _calls_gate(module):
+            intercept(engine, module, name, is_root=False)
     return model
 
 
-def _parts(module: nn.Module) -> list[tuple[str, object]]:
-    return [*module.named_children(), *module.named_parameters(recurse=False)]
-
-
-def _holds_gate(module: nn.Module) -> bool:
+def _calls_gate(module: nn.Module) -> bool:
+    """Whether the module's own `forward` calls a gate, and so has the output to tie a `Gate`'s idle parts to."""
     containers = (nn.ModuleList, nn.ModuleDict)
-    if isinstance(module, (Switch, *containers)) or type(module) is nn.Sequential:
+    if isinstance(module, (BaseGate, *containers)) or type(module) is nn.Sequential:
         return False
     children = list(module.children())
     children += [item for child in children if isinstance(child, containers) for item in child.children()]
-    return any(isinstance(child, Switch) for child in children)
+    return any(isinstance(child, BaseGate) for child in children)
 
 
 def _save_stream(model: Any, state: dict[str, Any], prefix: str, _: object) -> None:

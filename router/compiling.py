@@ -12,12 +12,13 @@ from typing import Any
 
 from torch import nn
 
-from . import private
+from . import torch_internals as internals
+from .gate_base import BaseGate
 
 _copies: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Callable[..., Any]]] = weakref.WeakKeyDictionary()
 
 
-@private.eager
+@internals.eager
 def own_copy(owner: nn.Module, label: object, function: Callable[..., Any], path: str) -> Callable[..., Any]:
     """`function` with a code object that only `owner` uses, under `label`."""
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
@@ -33,10 +34,10 @@ def own_copy(owner: nn.Module, label: object, function: Callable[..., Any], path
     return copies[label, function]
 
 
-def _call(module: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_module(module: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return module(*args, **kwargs)
 
 
-@private.eager_frame
-def call_apart(gate: Any, label: object, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return own_copy(gate, label, _call, gate.path)(module, args, kwargs)
+@internals.eager_frame
+def call_branch(gate: BaseGate, label: object, module: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    return own_copy(gate, label, call_module, gate.path)(module, args, kwargs)

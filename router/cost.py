@@ -1,7 +1,5 @@
 """The expected cost of a model's choices."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,33 +8,32 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from .gate_base import BaseChoice
+
 
 class Costs:
-    """A choice inside another's candidate counts only as often as that candidate runs."""
+    """Sums the choices' costs. A choice inside another's candidate counts as often as that candidate runs."""
 
-    def __init__(self, choices: list[Any]) -> None:
+    def __init__(self, choices: list[BaseChoice]) -> None:
         self.choices = choices
         self._conditions: dict[nn.Module, list[tuple[int, list[int]]]] = {choice: [] for choice in choices}
         for row, outer in enumerate(choices):
-            ways: dict[nn.Module, list[int]] = {}
-            for way, candidate in enumerate(outer.candidates):
-                for inner in candidate.modules():
-                    if inner in self._conditions:
-                        ways.setdefault(inner, []).append(way)
-            for inner, holding in ways.items():
-                self._conditions[inner].append((row, holding))
+            inside = [set(candidate.modules()) for candidate in outer.candidates]
+            for inner in choices:
+                if holding := [branch for branch, modules in enumerate(inside) if inner in modules]:
+                    self._conditions[inner].append((row, holding))
         self._table: tuple[object, Tensor] | None = None
 
     def _rows(self) -> list[tuple[float, ...]]:
         if all(choice.costs is None for choice in self.choices):
             raise RuntimeError("expected_cost() needs a Choice with costs: Choice(candidates, costs=[...])")
-        return [choice.costs or (0.0,) * choice.options for choice in self.choices]
+        return [choice.costs or (0.0,) * choice.num_branches for choice in self.choices]
 
     def _reach(self, choice: nn.Module, probabilities: Any) -> Any:
-        return math.prod(sum(probabilities[row][way] for way in ways) for row, ways in self._conditions[choice])
+        return math.prod(sum(probabilities[row][j] for j in holding) for row, holding in self._conditions[choice])
 
     def constant(self, probabilities: dict[int, list[float]]) -> Tensor:
-        """From the host's copy of the probabilities: one kernel, and no gradient."""
+        """The expected cost from the host's copy of the probabilities: one kernel, and no gradient."""
         costs, rows = self._rows(), [probabilities[choice.index] for choice in self.choices]
         total = sum(
             self._reach(choice, rows) * sum(p * cost for p, cost in zip(row, prices, strict=True))

@@ -1,6 +1,4 @@
-"""Stands in for a module's method, to open a scope around it. Hooks would miss `forward_features`."""
-
-from __future__ import annotations
+"""Replaces a module's methods with ones that open a scope. Forward hooks would miss `forward_features`."""
 
 import inspect
 from collections.abc import Callable
@@ -8,43 +6,46 @@ from typing import Any
 
 from torch import nn
 
-from . import private
+from . import torch_internals as internals
 from .compiling import own_copy
 from .engine import Engine
 from .scope import Scope
 
 
 class Entry:
-    """An object rather than a closure, so that it is copied and pickled with its module."""
+    """One replaced method. It is an object, not a closure, so that it is copied and pickled with its module."""
 
-    def __init__(self, engine: Engine, module: nn.Module, name: str, path: str, whole: bool) -> None:
-        self.engine, self.module, self.name, self.path, self.whole = engine, module, name, path, whole
-        self.inner: Callable[..., Any] | None = vars(module).get(name)  # Someone else's stand-in.
+    def __init__(self, engine: Engine, module: nn.Module, name: str, path: str, is_root: bool) -> None:
+        self.engine, self.module, self.name, self.path, self.is_root = engine, module, name, path, is_root
+        self.inner: Callable[..., Any] | None = vars(module).get(name)  # If another library replaced it first.
         self.__name__ = name
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"is_root": state.pop("whole", None)} | state)  # Its name in version 0.1.0.
 
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.inner or getattr(type(self.module), self.name).__get__(self.module))
 
-    @private.eager_frame
+    @internals.eager_frame
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with Scope(self.engine, self.module, self.name if self.whole else "") as scope:
-            args, kwargs = scope.admit((args, kwargs))
+        with Scope(self.module, self.engine, self.name if self.is_root else "") as scope:
+            args, kwargs = scope.anchor_inputs((args, kwargs))
             if self.inner is not None:
                 return scope.finish(self.inner(*args, **kwargs))
             method = own_copy(self.module, self.name, getattr(type(self.module), self.name), self.path)
             return scope.finish(method(self.module, *args, **kwargs))
 
 
-def intercept(engine: Engine, module: nn.Module, path: str, whole: bool) -> None:
-    """Wraps `forward` and, for a whole routed model, every `forward_*` method."""
-    names = [name for name in dir(module) if name.startswith("forward_")] if whole else []
+def intercept(engine: Engine, module: nn.Module, path: str, is_root: bool) -> None:
+    """Wraps `forward` and, for the root of a routed model, every `forward_*` method."""
+    names = [name for name in dir(module) if name.startswith("forward_")] if is_root else []
     for name in ["forward", *names]:
         current = vars(module).get(name)
         if isinstance(current, Entry):
-            current.engine, current.path, current.whole = engine, path, whole
+            current.engine, current.path, current.is_root = engine, path, is_root
         elif inspect.isroutine(current) or _is_method(module, name) or (name == "forward" and callable(current)):
-            vars(module)[name] = Entry(engine, module, name, path, whole)
+            vars(module)[name] = Entry(engine, module, name, path, is_root)
     # Someone may have wrapped an earlier entry, which must follow the gates to their new engine.
     entries = vars(module).setdefault("_router_entries", [])
     for entry in entries:

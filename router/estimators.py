@@ -1,7 +1,5 @@
 """The binary-gate gradient: `dL/dlogit_i = p_i (G_i - sum_j p_j G_j)`, where `G_j = <dL/dy, candidate_j(x)>`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import private
-from .forward import Forward
+from . import torch_internals as internals
+from .engine import Engine, Forward
+from .gate_base import BaseChoice
 from .scope import Scope
 from .tensors import map_tensors, replace, scratch_buffers, tensors_in
 
 
-@private.eager
-def keep_inputs(scope: Scope, choice: Any, inputs: Any) -> Any:
-    """Copies for the idle candidates, since the drawn one may work in place. None if no gate gradient is due."""
+@internals.eager
+def keep_inputs(scope: Scope, choice: BaseChoice, inputs: Any) -> Any:
+    """Copies of the inputs, as the drawn candidate may work in place. None if the logits do not train."""
     if scope.engine is None or not (scope.forward.grad and scope.forward.mode.trains_logits):
         return None
     if not scope.logits_of(choice).requires_grad or not torch.is_grad_enabled():
@@ -25,8 +24,9 @@ def keep_inputs(scope: Scope, choice: Any, inputs: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().clone(), inputs)
 
 
-@private.eager
-def with_gate_gradient(scope: Scope, choice: Any, inputs: Any, output: Any) -> Any:
+@internals.eager
+def with_gate_gradient(scope: Scope, choice: BaseChoice, inputs: Any, output: Any) -> Any:
+    """`output`, passed through a node whose backward gives the choice's logits their gradient."""
     outputs = _floats(output)
     if not outputs:
         raise TypeError(f"the candidates of {choice.path!r} must return floating-point tensors")
@@ -34,19 +34,15 @@ def with_gate_gradient(scope: Scope, choice: Any, inputs: Any, output: Any) -> A
     tensors, device = tensors_in(inputs), outputs[0].device.type
     marks = [torch.empty(0) for _ in tensors]  # The tensors go through `save_for_backward`, for checkpoints to free.
     autocast = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-    call = _Call(choice, scope.forward, replace(inputs, tensors, marks), marks, device, *autocast)
+    assert scope.engine is not None
+    call = _Call(choice, scope.engine, scope.forward, replace(inputs, tensors, marks), marks, device, *autocast)
     results = iter(_GateGradient.apply(call, scope.logits_of(choice), *tensors, *outputs))
     return map_tensors(lambda tensor: next(results) if tensor.is_floating_point() else tensor, output)
 
 
 def _floats(output: Any) -> list[Tensor]:
     found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(collect, output)
+    map_tensors(lambda tensor: found.append(tensor) or tensor, output)  # type: ignore[func-returns-value]
     return [tensor for tensor in found if tensor.is_floating_point()]
 
 
@@ -54,7 +50,8 @@ def _floats(output: Any) -> list[Tensor]:
 class _Call:
     """How a choice was called, to repeat the call with another candidate."""
 
-    choice: Any
+    choice: BaseChoice
+    engine: Engine
     forward: Forward
     inputs: Any
     marks: list[Tensor]
@@ -62,14 +59,14 @@ class _Call:
     autocast: bool
     dtype: torch.dtype
 
-    def run(self, way: int, tensors: Sequence[Tensor]) -> list[Tensor]:
-        candidate = self.choice.candidates[way]
+    def run(self, branch: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+        candidate = self.choice.candidates[branch]
         args, kwargs = replace(self.inputs, self.marks, [tensor.clone() for tensor in tensors])
         with (
             torch.no_grad(),
             torch.autocast(self.device, self.dtype, self.autocast, cache_enabled=False),
             scratch_buffers(candidate),
-            Scope(self.choice.engine, self.choice, within=self.forward),
+            Scope(self.choice, self.engine, repeats=self.forward),
         ):
             return _floats(candidate(*args, **kwargs))
 
@@ -86,7 +83,7 @@ class _GateGradient(torch.autograd.Function):
         return tuple(output.clone() for output in outputs)  # The next layer may work in place.
 
     @staticmethod
-    @private.eager
+    @internals.eager
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
         choice, unused = call.choice, [None] * len(call.marks)
@@ -96,28 +93,27 @@ class _GateGradient(torch.autograd.Function):
         inputs, outputs = tensors[: len(unused)], tensors[len(unused) :]
         assert call.forward.route is not None
         drawn, pair = call.forward.route[choice.index], call.forward.pairs.get(choice.index)
-        ways = sorted(set(pair or range(choice.options)))
+        compared = sorted(set(pair or range(choice.num_branches)))
         dtype = torch.promote_types(logits.dtype, torch.float32)  # These sums overflow half precision.
         with torch.no_grad():
             wide = [None if grad is None else grad.to(torch.promote_types(grad.dtype, dtype)) for grad in grads]
-            inner = [_inner(choice, way, wide, outputs if way == drawn else call.run(way, inputs)) for way in ways]
+            inner = [_inner(choice, j, wide, outputs if j == drawn else call.run(j, inputs)) for j in compared]
             g = torch.stack(inner).to(logits.device, dtype)
-            p = (logits if pair is None else torch.stack([logits[way] for way in ways])).softmax(0, dtype=dtype)
+            p = (logits if pair is None else torch.stack([logits[j] for j in compared])).softmax(0, dtype=dtype)
             gradient = (p * (g - (p * g).sum())).to(logits.dtype)
             if pair is not None:
-                zero = gradient.new_zeros(())
-                gradient = torch.stack([gradient[ways.index(w)] if w in ways else zero for w in range(choice.options)])
-                choice.engine.logits.note_pair(choice, pair)
+                by_branch, zero = dict(zip(compared, gradient, strict=True)), gradient.new_zeros(())
+                gradient = torch.stack([by_branch.get(j, zero) for j in range(choice.num_branches)])
+                call.engine.logits.note_pair(choice, pair)
         return None, gradient, *unused, *grads
 
 
-def _inner(choice: Any, way: int, grads: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Tensor:
-    if len(outputs) != len(grads) or any(
-        g is not None and g.shape != o.shape for g, o in zip(grads, outputs, strict=False)
-    ):
+def _inner(choice: BaseChoice, branch: int, grads: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Tensor:
+    shapes = [tuple(output.shape) for output in outputs]
+    if len(shapes) != len(grads) or any(g is not None and g.shape != s for g, s in zip(grads, shapes, strict=True)):
         raise ValueError(
-            f"candidate {way} of {choice.path!r} returns shapes {[tuple(o.shape) for o in outputs]}, unlike the drawn "
-            "one. To be compared, all candidates must return the same shapes."
+            f"candidate {branch} of {choice.path!r} returns shapes {shapes}, unlike the drawn one. "
+            "To be compared, all candidates must return the same shapes."
         )
     first, *rest = [(grad * output).sum() for grad, output in zip(grads, outputs, strict=True) if grad is not None]
     return sum(rest, first)

@@ -1,7 +1,5 @@
 """The three gates that a model is built from."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,17 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import private
-from .compiling import call_apart
+from . import torch_internals as internals
+from .compiling import call_branch
 from .estimators import keep_inputs, with_gate_gradient
+from .gate_base import BaseChoice, BaseGate, Part
 from .scope import Scope
-from .switch import Part, Switch
 
 
-class _Survivor(Switch):
+class _KeepOrDrop(BaseGate):
     """A gate with one branch, which a route keeps (1) or drops (0)."""
-
-    options = 2
 
     def __init__(self, survival: float, paper_scaling: bool) -> None:
         super().__init__()
@@ -36,7 +32,7 @@ class _Survivor(Switch):
             raise ValueError(f"survival is a probability from 0 to 1, not {value!r}")
         self._survival = float(value)
 
-    def chances(self) -> list[float]:
+    def probabilities(self) -> list[float]:
         return [1 - self._survival, self._survival]
 
     def likeliest(self) -> int:
@@ -45,7 +41,7 @@ class _Survivor(Switch):
     def extra_repr(self) -> str:
         return f"survival={self._survival:g}" + ", paper_scaling=True" * self.paper_scaling
 
-    @private.eager
+    @internals.eager
     def _scale(self, kept: int) -> float:
         if not kept:
             return 0.0
@@ -56,7 +52,7 @@ class _Survivor(Switch):
         return 1 / self._survival if self.training else 1.0
 
 
-class Skip(_Survivor):
+class Skip(_KeepOrDrop):
     """`x + branch(x) / survival` when kept, `x` when dropped, and `x + branch(x)` in eval mode.
 
     `shortcut(x)` stands for `x` if given. With `paper_scaling` the branch is not scaled in training,
@@ -79,17 +75,17 @@ class Skip(_Survivor):
     def branches(self) -> list[list[Part]]:
         return [[], [self.branch]]
 
-    @private.eager_frame
+    @internals.eager_frame
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        with Scope(self.engine, self) as scope:
+        with Scope(self) as scope:
             scale = self._scale(scope.take(self, (args, kwargs)))
-            y = x if self.shortcut is None else call_apart(self, "shortcut", self.shortcut, (x,), {})
+            y = x if self.shortcut is None else call_branch(self, "shortcut", self.shortcut, (x,), {})
             if scale:
-                y = torch.add(y, call_apart(self, "branch", self.branch, (x, *args), kwargs), alpha=scale)
+                y = torch.add(y, call_branch(self, "branch", self.branch, (x, *args), kwargs), alpha=scale)
             return scope.finish(y)
 
 
-class Gate(_Survivor):
+class Gate(_KeepOrDrop):
     """Switches modules of a block that you wrote. Calling it gives 0.0 when dropped, else the branch's scale.
 
     `owns` lists the modules (or parameters) that run only when the gate is kept. They stay where they are,
@@ -115,15 +111,15 @@ class Gate(_Survivor):
     def branches(self) -> list[list[Part]]:
         return [[], self._given if self._places is None else [getattr(*place) for place in self._places]]
 
-    @private.eager
+    @internals.eager
     def forward(self) -> float:
-        with Scope(self.engine, self) as scope:
+        with Scope(self) as scope:
             scale = self._scale(scope.take(self))
             scope.finish(None)
             return scale
 
 
-class Choice(Switch):
+class Choice(BaseChoice):
     """Runs one of `candidates`, drawn from the softmax of `logits`; the likeliest in eval mode.
 
     `costs` gives each candidate's price, such as its latency, for `model.router.expected_cost()`.
@@ -134,23 +130,20 @@ class Choice(Switch):
         self.candidates = nn.ModuleList(candidates)
         if not self.candidates or any(candidate is None for candidate in self.candidates):
             raise ValueError("a Choice needs one or more candidates, each an nn.Module")
-        self.options = len(self.candidates)
-        self.logits = nn.Parameter(torch.zeros(self.options))
+        self.logits = nn.Parameter(torch.zeros(self.num_branches))
         self.costs = costs
 
     @property
-    def costs(self) -> Any:
-        """A tuple of floats, or None. No buffer: `half()` and weight averaging would round it."""
+    def costs(self) -> tuple[float, ...] | None:
+        """Each candidate's price. It is no buffer: `half()` and weight averaging would round it."""
         return self._costs
 
     @costs.setter
     def costs(self, values: Iterable[float] | None) -> None:
-        costs = None if values is None else tuple(float(value) for value in values)
-        if costs is not None and (len(costs) != self.options or not all(map(math.isfinite, costs))):
-            raise ValueError(f"a Choice of {self.options} candidates needs {self.options} finite costs, not {costs}")
+        count, costs = self.num_branches, None if values is None else tuple(map(float, values))
+        if costs is not None and (len(costs) != count or not all(map(math.isfinite, costs))):
+            raise ValueError(f"a Choice of {count} candidates needs {count} finite costs, not {costs}")
         self._costs = costs
-
-    learns = True
 
     def branches(self) -> list[list[Part]]:
         return [[candidate] for candidate in self.candidates]
@@ -158,12 +151,12 @@ class Choice(Switch):
     def likeliest(self) -> int:
         return int(self.logits.argmax())
 
-    @private.eager_frame
+    @internals.eager_frame
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with Scope(self.engine, self) as scope:
+        with Scope(self) as scope:
             index = scope.take(self, (args, kwargs))
             inputs = keep_inputs(scope, self, (args, kwargs))
-            output = call_apart(self, index, self.candidates[index], args, kwargs)
+            output = call_branch(self, index, self.candidates[index], args, kwargs)
             if inputs is not None:
                 output = with_gate_gradient(scope, self, inputs, output)
             return scope.finish(output)

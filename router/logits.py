@@ -1,42 +1,38 @@
 """Keeps a host copy of the choices' probabilities, so that drawing a route does not wait for the device."""
 
-from __future__ import annotations
-
 import math
 import weakref
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from . import private
+from . import torch_internals as internals
+from .gate_base import BaseChoice
 from .stream import softmax
 from .tensors import raw_bytes
 
-_watched: weakref.WeakSet[HostLogits] = weakref.WeakSet()
+_watched: "weakref.WeakSet[HostLogits]" = weakref.WeakSet()
 _hooks: list[object] = []
 
 
-@private.eager
-def _before_step(optimizer: Optimizer, *_: object) -> None:
+@internals.eager
+def _on_step(method: Callable[..., None], optimizer: Optimizer, *_: object) -> None:
     for logits in list(_watched):
-        logits.before_step(optimizer)
-
-
-@private.eager
-def _after_step(optimizer: Optimizer, *_: object) -> None:
-    for logits in list(_watched):
-        logits.after_step(optimizer)
+        method(logits, optimizer)
 
 
 def _stamp(logits: Tensor) -> object:
-    """Changes when the values do. On an accelerator, writes through `.data` and by fused optimizers slip past."""
-    return raw_bytes(logits) if logits.is_cpu else (logits.data_ptr(), private.version(logits))
+    """A key that changes with the values. On an accelerator it misses writes through `.data` and fused steps."""
+    return raw_bytes(logits) if logits.is_cpu else (logits.data_ptr(), internals.version(logits))
 
 
 class HostLogits:
-    def __init__(self, choices: list[Any]) -> None:
+    """The host's copy of the probabilities, and the two-path shifts that the next optimizer step owes."""
+
+    def __init__(self, choices: list[BaseChoice]) -> None:
         self._choices = choices
         self._stamps: list[object] | None = None
         self._probabilities: dict[int, list[float]] = {}
@@ -45,14 +41,14 @@ class HostLogits:
         self._outermost: int | None = None  # The id of the optimizer whose step is running.
 
     def probabilities(self) -> dict[int, list[float]]:
-        """By gate index."""
+        """Each choice's probabilities, by gate index."""
         tensors = [choice.logits for choice in self._choices]
         stamps = [_stamp(tensor) for tensor in tensors]
         if tensors and stamps != self._stamps:
             values = torch.cat([tensor.detach().to(tensors[0].device) for tensor in tensors]).tolist()
             start = 0
             for choice in self._choices:
-                row, start = values[start : start + choice.options], start + choice.options
+                row, start = values[start : start + choice.num_branches], start + choice.num_branches
                 if not math.isfinite(max(row)) or any(map(math.isnan, row)):
                     raise FloatingPointError(f"no route can be drawn: the logits of {choice.path!r} are {row}")
                 self._probabilities[choice.index] = softmax(row)
@@ -66,18 +62,17 @@ class HostLogits:
     def watch(self) -> None:
         """From now on, follows every optimizer's steps."""
         if not _hooks:
-            _hooks.extend(
-                [register_optimizer_step_pre_hook(_before_step), register_optimizer_step_post_hook(_after_step)]
-            )
+            _hooks.append(register_optimizer_step_pre_hook(partial(_on_step, HostLogits.before_step)))
+            _hooks.append(register_optimizer_step_post_hook(partial(_on_step, HostLogits.after_step)))
         _watched.add(self)
 
-    def note_pair(self, choice: Any, pair: tuple[int, ...]) -> None:
-        """The two-path estimator gave `pair` a gradient. Accumulated pairs are shifted together."""
+    def note_pair(self, choice: BaseChoice, pair: tuple[int, ...]) -> None:
+        """Records that the two-path estimator gave `pair` a gradient. Accumulated pairs are shifted together."""
         self._outermost = None  # In case a step raised.
         self._pairs.setdefault(choice.index, (set(), choice.logits.detach().clone()))[0].update(pair)
 
     def drop_cleared_pairs(self) -> None:
-        """A gradient that was cleared without a step, as after an overflow, owes no shift."""
+        """Forgets the pairs whose gradient was cleared without a step, as after an overflow."""
         for choice in self._choices:
             if choice.logits.grad is None:
                 self._pairs.pop(choice.index, None)

@@ -13,7 +13,7 @@ _DIGITS = 31  # Hexadecimal: 1 for the version, 16 for the seed, 14 for the step
 
 
 class Stream:
-    """Stored one hexadecimal digit to an element, as `16 * digit + 8`.
+    """A seed and a step count. A state dict holds them one hexadecimal digit to an element, as `16 * digit + 8`.
 
     That survives a cast to half precision, and weight averaging that rounds an element down, as timm's does.
     """
@@ -35,14 +35,14 @@ class Stream:
         self.set(seed, step + 1)
         return random.Random(f"{seed} {step}")
 
-    def aside(self, purpose: str) -> random.Random:
+    def side_generator(self, purpose: str) -> random.Random:
         """A fresh generator that moves neither the stream nor the draws for another purpose."""
         seed, step = self.get()
         self._asides[purpose] = count = self._asides.get(purpose, 0) + 1
         return random.Random(f"{seed} {step} {purpose} {count}")
 
     def state(self) -> Tensor:
-        """A view, as a state dict's parameters are: timm's EMA copies into it."""
+        """The state dict's entry. It is a view, as a state dict's parameters are: timm's EMA copies into it."""
         seed, step = self.get()
         cells = array("q", [16 * int(digit, 16) + 8 for digit in f"{VERSION:x}{seed:016x}{step:014x}"])
         if cells != self._cells:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import private
+from . import torch_internals as internals
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -65,30 +65,30 @@ def replace(value: Any, old: Iterable[Tensor], new: Iterable[Any]) -> Any:
     return map_tensors(lambda tensor: swaps.get(id(tensor), tensor), value)
 
 
-def carriers(output: Any) -> list[Tensor]:
+def grad_outputs(output: Any) -> list[Tensor]:
     """The tensors through which a backward pass can enter: those with gradients or, failing that, any that could."""
     tensors = tensors_in(output)
     return [t for t in tensors if t.requires_grad] or [t for t in tensors if t.is_floating_point()]
 
 
 def raw_bytes(tensor: Tensor) -> bytes:
-    """Works for every dtype, and without NumPy."""
+    """The tensor's values as bytes, for every dtype and without NumPy."""
     tensor = tensor.detach().cpu().contiguous()
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
 def digest(value: object) -> int:
-    """The same number in every process, unlike `hash`. Fits an int64."""
+    """A hash that fits an int64 and, unlike `hash`, is the same in every process."""
     data = value if isinstance(value, bytes) else repr(value).encode()
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
 
 
 @contextmanager
 def scratch_buffers(module: nn.Module) -> Iterator[None]:
-    """The module works on copies of its buffers, so that its running statistics stay as they are."""
+    """Has the module work on copies of its buffers, so that its running statistics stay as they are."""
     saved = [
         (buffers, name, buffer)
-        for buffers in map(private.own_buffers, private.modules_of([module]))
+        for buffers in map(internals.own_buffers, internals.modules_of([module]))
         for name, buffer in buffers.items()
         if buffer is not None
     ]

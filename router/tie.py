@@ -14,6 +14,8 @@ _SMALL_GRAPH = 16
 
 
 class _Tie(torch.autograd.Function):
+    """Returns its first `count` tensors unchanged, and gives the others an undefined gradient."""
+
     @staticmethod
     def forward(ctx: Any, count: int, on_backward: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)

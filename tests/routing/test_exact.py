@@ -9,8 +9,8 @@ from . import patterns as p
 from .nets import BN, CHOICE, LIN, MIXED, PACKS, SAME, ZERO
 from .twin import OPTIMIZERS, WRAPPERS, train
 
-TUNED = ["distribute", "distribute-small-chunks"]
-STATIC = ["static", "static-views", *TUNED]
+ROUTED = ["distribute", "distribute-small-chunks"]
+STATIC = ["static", "static-views", *ROUTED]
 EVERY = ["default", "find-unused", *STATIC]
 TIED = ["default", *STATIC]
 CASES = {}
@@ -40,11 +40,11 @@ for pattern in (
 ):
     case(pattern.__name__, EVERY, pattern)
 for pattern in (p.accumulate, p.accumulate_one_route):
-    case(pattern.__name__, ["default", "find-unused", *TUNED], pattern)
+    case(pattern.__name__, ["default", "find-unused", *ROUTED], pattern)
 for pattern in (p.separate_backwards, p.cost_outside_alone, p.forwards_then_backwards):
-    case(pattern.__name__, TUNED, pattern)
+    case(pattern.__name__, ROUTED, pattern)
 case("unused_forward_first", EVERY, p.unused_forward_first)
-case("gradient_penalty", ["default", *TUNED], p.gradient_penalty)
+case("gradient_penalty", ["default", *ROUTED], p.gradient_penalty)
 case("penalty_on_all_weights", TIED, p.penalty_on_all_weights)
 case("zeros_stay", EVERY, set_to_none=False)
 case("clipping", EVERY, clip=0.05)
@@ -80,11 +80,11 @@ for kind in ("reentrant", "plain", "ours", "ours-reentrant"):
     case(f"checkpoint-{kind}-all", TIED, spec=("seq", LIN, (kind, MIXED)))
     case(f"checkpoint-{kind}-nested", TIED, spec=("seq", LIN, (kind, ("seq", LIN, ("skip", 0.7, each), each))))
     case(f"checkpoint-{kind}-layers", TIED, p.plain, spec=each, parent="layers")
-    case(f"checkpoint-{kind}-two_forwards", TUNED, p.two_forwards, spec=each)
-    case(f"checkpoint-{kind}-two_phases", TUNED, p.two_phases_one_loss, spec=each)
-    case(f"checkpoint-{kind}-forwards_then_backwards", TUNED, p.forwards_then_backwards, spec=each)
-    case(f"checkpoint-{kind}-ignores_an_output", TUNED, p.ignores_an_output, spec=each)
-    case(f"checkpoint-{kind}-twice", TUNED, spec=("seq", LIN, ("twice", (kind, MIXED))))
+    case(f"checkpoint-{kind}-two_forwards", ROUTED, p.two_forwards, spec=each)
+    case(f"checkpoint-{kind}-two_phases", ROUTED, p.two_phases_one_loss, spec=each)
+    case(f"checkpoint-{kind}-forwards_then_backwards", ROUTED, p.forwards_then_backwards, spec=each)
+    case(f"checkpoint-{kind}-ignores_an_output", ROUTED, p.ignores_an_output, spec=each)
+    case(f"checkpoint-{kind}-twice", ROUTED, spec=("seq", LIN, ("twice", (kind, MIXED))))
     case(f"checkpoint-{kind}-two_weight_forwards", ["static"], p.two_weight_forwards, spec=each)
 case("checkpoint-first-layer", TIED, spec=("ours-reentrant", MIXED))
 

@@ -62,7 +62,7 @@ def fit(twin, pattern, strategy):
     trainer.fit(Module(), range(STEPS))
 
 
-def strategy(tuned):
+def strategy(routed):
     from lightning.pytorch.strategies import DDPStrategy
 
     class Tuned(DDPStrategy):
@@ -74,30 +74,30 @@ def strategy(tuned):
 
         post_backward = pre_backward
 
-    return Tuned() if tuned else DDPStrategy(static_graph=True)
+    return Tuned() if routed else DDPStrategy(static_graph=True)
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("tuned", [False, True])
+@pytest.mark.parametrize("routed", [False, True])
 @pytest.mark.parametrize("manual", [None, patterns.search, patterns.backward_twice_without_zero_grad])
-def test_lightning_matches_the_reference(tuned, manual):
+def test_lightning_matches_the_reference(routed, manual):
     twin = Twin(lambda model, **_: model)
     with as_launched():
-        fit(twin, manual, strategy(tuned))
+        fit(twin, manual, strategy(routed))
     assert twin.steps == STEPS
     twin.check()
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("tuned", [False, True])
-def test_accelerate_matches_the_reference(tuned):
+@pytest.mark.parametrize("routed", [False, True])
+def test_accelerate_matches_the_reference(routed):
     from accelerate import Accelerator, DistributedDataParallelKwargs
 
     with as_launched():
         accelerator = Accelerator(cpu=True, kwargs_handlers=[DistributedDataParallelKwargs(static_graph=True)])
-        twin = Twin("distribute" if tuned else lambda model, **_: accelerator.prepare(model))
+        twin = Twin("distribute" if routed else lambda model, **_: accelerator.prepare(model))
         assert twin.ddp.static_graph
         twin.optimizers[0], twin.backward = accelerator.prepare(twin.optimizers[0]), accelerator.backward
         for _ in range(STEPS):
-            twin.step(partial(patterns.accumulate, first=0 if tuned else 1))
+            twin.step(partial(patterns.accumulate, first=0 if routed else 1))
     twin.check()

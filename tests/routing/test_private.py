@@ -1,4 +1,4 @@
-"""Each private name of PyTorch that the router uses still means what `router/private.py` says."""
+"""Each private name of PyTorch that the router uses still means what `router/torch_internals.py` says."""
 
 import ast
 import copy
@@ -13,13 +13,13 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
-from router import private
+from router import torch_internals as internals
 
 from .twin import assert_same_everywhere
 
 
 def test_no_other_file_uses_a_private_name_that_the_router_does_not_define():
-    files = [path for path in Path(private.__file__).parent.glob("*.py") if path.name != "private.py"]
+    files = [path for path in Path(internals.__file__).parent.rglob("*.py") if path.name != "torch_internals.py"]
     nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     defined = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)} | {"_STORED"}
@@ -31,7 +31,7 @@ def test_no_other_file_uses_a_private_name_that_the_router_does_not_define():
     assert {name for name in used - defined if name.startswith("_") and not name.endswith("__")} == set()
 
 
-@pytest.mark.parametrize(("decorator", "graphs"), [(private.eager, 0), (private.eager_frame, 1)])
+@pytest.mark.parametrize(("decorator", "graphs"), [(internals.eager, 0), (internals.eager_frame, 1)])
 def test_the_compiler_skips_what_is_marked(decorator, graphs):
     def callee(x):
         return x.sin()
@@ -50,22 +50,22 @@ def test_the_compiler_skips_what_is_marked(decorator, graphs):
 def test_the_compiler_can_be_carried_into_code_that_turned_it_off():
     seen = []
 
-    @private.eager
+    @internals.eager
     def hidden(compiler, x):
-        return private.call_under(compiler, lambda x: x.sin(), x)
+        return internals.call_under(compiler, lambda x: x.sin(), x)
 
-    @private.eager_frame
+    @internals.eager_frame
     def outer(x):
-        return hidden(private.compiler(), x)
+        return hidden(internals.compiler(), x)
 
     torch.compiler.reset()
     torch.compile(lambda x: outer(x), backend=lambda graph, _: seen.append(graph.code) or graph)(torch.ones(1))
     assert ["sin" in code for code in seen] == [True]
-    assert not private.compiler()
+    assert not internals.compiler()
 
 
 def test_a_compiled_module_notices_that_its_weights_thaw():
-    private.guard_on_requires_grad()
+    internals.guard_on_requires_grad()
     torch.compiler.reset()
     layer, call = torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.compile(lambda m, x: m(x), backend="aot_eager")
     for trains in (False, False, False, True):
@@ -75,26 +75,26 @@ def test_a_compiled_module_notices_that_its_weights_thaw():
 
 def test_the_profiler_is_seen():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
-        assert private.profiling()
-    assert not private.profiling()
+        assert internals.profiling()
+    assert not internals.profiling()
 
 
 def test_the_engine_says_where_a_backward_is():
     x, seen = torch.ones(1, requires_grad=True), []
-    number = private.next_node_number()
+    number = internals.next_node_number()
     y, other = x.sin(), x.cos()
 
     def note(_):
-        runs = private.will_run(y.grad_fn), private.will_run(other.grad_fn)
-        seen.append((private.backward_id(), private.backward_is_whole(), private.running_node_number(), runs))
+        runs = internals.will_run(y.grad_fn), internals.will_run(other.grad_fn)
+        seen.append((internals.backward_id(), internals.backward_accumulates(), internals.running_node_number(), runs))
 
     y.register_hook(note)
     y.sum().backward(retain_graph=True)
     torch.autograd.grad(y.sum(), x)
     assert [entry[1:] for entry in seen] == [(True, number, (True, False)), (False, number, (True, False))]
     assert len({-1, seen[0][0], seen[1][0]}) == 3
-    assert not private.in_backward()
-    assert private.running_node_number() is None
+    assert not internals.in_backward()
+    assert internals.running_node_number() is None
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -104,7 +104,7 @@ def test_a_node_can_be_made_to_run_last(last):
     early.register_hook(lambda _: order.append("early"))
     late.register_hook(lambda _: order.append("late"))
     if last:
-        private.run_last(late.grad_fn)
+        internals.run_last(late.grad_fn)
     (early + late).backward()
     assert order[-1] == ("late" if last else "early")
 
@@ -113,9 +113,9 @@ def test_a_reentrant_checkpoints_first_run_differs_from_no_grad():
     seen = []
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
-            assert not private.in_function_forward()
+            assert not internals.in_function_forward()
     x = torch.ones(1, requires_grad=True)
-    checkpoint(lambda x: seen.append(private.in_function_forward()) or x.sin(), x, use_reentrant=True).backward()
+    checkpoint(lambda x: seen.append(internals.in_function_forward()) or x.sin(), x, use_reentrant=True).backward()
     assert seen == [True, False]
 
 
@@ -123,55 +123,57 @@ def test_a_reentrant_checkpoints_first_run_differs_from_no_grad():
 def test_after_backward_waits_for_the_outermost_pass_and_for_ddp():
     class Model(nn.Linear):
         def forward(self, x):
-            assert private.active_ddp() is ddp
+            assert internals.active_ddp() is ddp
             return checkpoint(inner, super().forward(x), use_reentrant=True)
 
     def inner(x):
-        if private.in_backward():
-            private.after_backward(lambda: seen.append(ddp.module.weight.grad.item()))
+        if internals.in_backward():
+            internals.after_backward(lambda: seen.append(ddp.module.weight.grad.item()))
         return x * 1
 
     ddp, seen = DDP(Model(1, 1)), []
     ddp(torch.full((1,), 1.0 + dist.get_rank())).backward()
     assert seen == [1.5]
-    assert private.active_ddp() is None
+    assert internals.active_ddp() is None
 
 
 def test_the_version_counts_changes_in_place():
     x = torch.zeros(1)
-    assert private.version(x) < private.version(x.add_(1))
+    assert internals.version(x) < internals.version(x.add_(1))
 
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_flatten_copies_and_unflatten_restores_any_memory_format(count):
     tensors = [torch.randn(3), torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last)][:count]
     expected = [2 * tensor for tensor in tensors]
-    private.unflatten_into(private.flatten(tensors).mul_(2), targets := [torch.empty_like(t) for t in tensors])
+    internals.unflatten_into(internals.flatten(tensors).mul_(2), targets := [torch.empty_like(t) for t in tensors])
     assert all(map(torch.equal, targets, expected))
     assert all(torch.equal(2 * tensor, doubled) for tensor, doubled in zip(tensors, expected, strict=True))
 
 
 def test_the_fast_walks_agree_with_the_public_ones():
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Sequential(norm := nn.BatchNorm1d(2)))
-    assert set(private.modules_of([model])) == set(model.modules())
-    assert set(private.parameters_of([model])) == set(model.parameters())
-    private.own_buffers(norm)["running_mean"] = mean = torch.ones(2)
+    assert set(internals.modules_of([model])) == set(model.modules())
+    assert set(internals.parameters_of([model])) == set(model.parameters())
+    internals.own_buffers(norm)["running_mean"] = mean = torch.ones(2)
     assert norm.running_mean is mean
 
 
 @pytest.mark.ranks(2)
 def test_the_group_tells_its_timeout():
-    assert private.timeout_of(dist.new_group(timeout=timedelta(seconds=77)), torch.device("cpu")).total_seconds() == 77
+    assert (
+        internals.timeout_of(dist.new_group(timeout=timedelta(seconds=77)), torch.device("cpu")).total_seconds() == 77
+    )
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("throws", [False, True])
 def test_join_shows_its_settings_and_the_rank_whose_weights_it_kept(throws):
     ddp, sources = DDP(nn.Linear(1, 1)), []
-    private.after_join(ddp, lambda _, source: sources.append(source))
-    assert not private.joining(ddp)
+    internals.after_join(ddp, lambda _, source: sources.append(source))
+    assert not internals.joining(ddp)
     with Join([ddp], throw_on_early_termination=throws):
-        assert (private.joining(ddp), private.join_throws(ddp)) == (True, throws)
+        assert (internals.joining(ddp), internals.join_throws(ddp)) == (True, throws)
         for _ in range(1 if throws else 2 - dist.get_rank()):
             ddp(torch.ones(1)).backward()
     assert sources == [1 if throws else 0]
@@ -184,7 +186,7 @@ def test_the_first_static_step_can_be_finished_from_outside_and_only_once():
             ddp.reducer.prepare_for_backward([])
             super().forward(x).backward()
             assert self.weight.grad.item() == 1 + dist.get_rank()
-            private.finish_first_step(ddp)
+            internals.finish_first_step(ddp)
             ddp.reducer._delay_all_reduce()
 
     ddp = DDP(Model(1, 1), static_graph=True)
@@ -198,18 +200,18 @@ def test_ddp_shows_whether_it_waits_for_gradients():
     ddp = DDP(nn.Linear(1, 1))
     ddp(torch.ones(1))
     ddp.module.weight.sum().backward()
-    assert private.is_reducing(ddp)
+    assert internals.is_reducing(ddp)
     ddp.module.bias.sum().backward()
-    assert not private.is_reducing(ddp)
+    assert not internals.is_reducing(ddp)
 
 
 @pytest.mark.ranks(2)
 def test_bare_ddp_broadcasts_the_weights_and_has_no_reducer():
-    bare = copy.deepcopy(private.BareDDP(nn.Linear(2, 2)))
+    bare = copy.deepcopy(internals.BareDDP(nn.Linear(2, 2)))
     assert not hasattr(bare, "reducer")
     assert_same_everywhere(bare.module.weight.tolist())
     with bare.running():
-        assert private.active_ddp() is bare
+        assert internals.active_ddp() is bare
 
 
 @pytest.mark.ranks(2)
@@ -218,6 +220,6 @@ def test_fsdp_marks_the_modules_that_it_manages():
 
     for version in (1, 2):
         model = nn.Sequential(nn.Linear(2, 2))
-        assert not private.is_sharded(model[0])
+        assert not internals.is_sharded(model[0])
         shard(version, model)
-        assert private.is_sharded(model[0])
+        assert internals.is_sharded(model[0])

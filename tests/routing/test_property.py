@@ -60,10 +60,10 @@ def check_seed(seed):
     wrapper = rng.choice(
         ["default", "find-unused", "static", "static-views", *["distribute", "distribute-small-chunks"] * 2]
     )
-    tuned = wrapper.startswith("distribute")
-    patterns = rng.sample(ANY, 4) if tuned else [rng.choice(STOCK)]
+    routed = wrapper.startswith("distribute")
+    patterns = rng.sample(ANY, 4) if routed else [rng.choice(STOCK)]
     wraps = ["ours", "plain"]
-    if tuned and not {p.ignores_an_output, p.ranks_use_different_outputs} & set(patterns):
+    if routed and not {p.ignores_an_output, p.ranks_use_different_outputs} & set(patterns):
         wraps += ["ours-reentrant", "reentrant"]
     spec = ("seq", LIN, *[tree(rng, 3, wraps) for _ in range(3)], ("res", ("choice", LIN, ZERO)))
     twin = Twin(wrapper, spec, rng.choice(list(OPTIMIZERS)), rng.choice(list(PACKS)))

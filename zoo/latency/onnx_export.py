@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import router
+from router.gate_base import named_gates
 from zoo.errors import InputError
 from zoo.util.checks import one_line
 
@@ -50,7 +50,7 @@ def exporting(module: nn.Module, form: str) -> Iterator[None]:
 
 def traceable(module: nn.Module, args: Sequence[Any]) -> nn.Module:
     """torch.export refuses the gates' code, which is hidden from the compiler. So record the operations it runs."""
-    if not any(isinstance(part, router.Skip | router.Gate | router.Choice) for part in module.modules()):
+    if not named_gates(module):
         return module
     from torch.fx.experimental.proxy_tensor import make_fx
 

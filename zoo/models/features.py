@@ -7,6 +7,7 @@ from timm.models import FeatureListNet
 from torch import Tensor, nn
 
 import router
+from router.gate_base import named_gates
 from zoo.depth.forward import offer_checkpointing
 from zoo.errors import InputError
 from zoo.models.base import BlockNetwork
@@ -57,6 +58,6 @@ def as_features(model: Any, out_indices: Any = None, seed: int | None = None) ->
         features = FeatureListNet(model, out_indices=indices)
         offer_checkpointing(features)
     features.num_classes, features.in_chans, features.pretrained_cfg = 0, model.in_chans, cfg
-    if any(isinstance(module, router.Skip | router.Gate | router.Choice) for module in features.modules()):
+    if named_gates(features):
         router.attach(features, seed=seed)
     return features

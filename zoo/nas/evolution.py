@@ -104,7 +104,7 @@ class Evolution(PhaseRunner):
     def _set_logits(self, ranked: list[Path]) -> None:
         """Each network votes with half the weight of the one before, so the best wins every choice."""
         for at, choice in enumerate(self.model.choices().values()):
-            votes = torch.full((choice.options,), 0.01, dtype=torch.float64)
+            votes = torch.full((choice.num_branches,), 0.01, dtype=torch.float64)
             for place, path in enumerate(ranked[:16]):
                 votes[path[at]] += 0.5**place
             choice.logits.copy_(votes.log())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 import router
-from router import private
+from router.torch_internals import flatten, unflatten_into
 from zoo.errors import InputError
 from zoo.settings import Settings
 from zoo.training.phase import Phase
@@ -127,16 +127,16 @@ class Statistics:
     @torch.no_grad()
     def keep_unless(self, skipped: Tensor, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         for buffers, copies in _by_dtype(pairs):
-            new = private.flatten(buffers)
+            new = flatten(buffers)
             # A variance can overflow while the loss stays finite.
-            good = torch.where(skipped | ~new.isfinite(), private.flatten(copies), new)
-            private.unflatten_into(good, buffers)
-            private.unflatten_into(good, copies)
+            good = torch.where(skipped | ~new.isfinite(), flatten(copies), new)
+            unflatten_into(good, buffers)
+            unflatten_into(good, copies)
 
     @torch.no_grad()
     def restore(self) -> None:
         for buffers, copies in _by_dtype(pair for _, pairs in self._layers for pair in pairs):
-            private.unflatten_into(private.flatten(copies), buffers)
+            unflatten_into(flatten(copies), buffers)
 
 
 def _by_dtype(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterable[tuple[list[Tensor], list[Tensor]]]:

@@ -4,8 +4,6 @@ Two host messages frame it. The header proves that the ranks are about to send t
 says where the backward departed from the forecast; a rank waits for it only if it saw a departure itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,22 +12,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import private
+from ... import torch_internals as internals
+from ...engine import Engine
+from ...errors import OutOfStepError, name_ranks, who_has_what
+from ...tensors import digest
 from .channel import Channel, Message
-from .engine import Engine
-from .errors import OutOfStepError, name_ranks, who_has_what
-from .plan import Map, Touched
-from .tensors import digest
+from .index import ActiveSet, ParameterIndex
 
 _USED, _RESEND = 1, 2  # A parameter's entry in the trailer.
 _WENT_ON, _WAITED, _NEEDS_MORE, _FAILED = range(4)  # A rank's entry.
 
 
 @dataclass
-class Link:
-    """What lasts from one reduction to the next."""
+class ReducerState:
+    """What a wrapper keeps from one reduction to the next."""
 
-    map: Map
+    index: ParameterIndex
     engines: list[Engine]
     group: dist.ProcessGroup
     channel: Channel
@@ -41,21 +39,25 @@ class Link:
 
 @dataclass
 class _Chunk:
+    """A bucket: parameters whose gradients travel in one all-reduce, once those in `waits_for` have arrived."""
+
     indices: list[int]
     waits_for: set[int]
     flat: Tensor | None = None
-    work: Any = None
+    work: dist.Work | None = None
 
 
 class Reduction:
-    def __init__(self, link: Link, touched: Touched, due: set[int], send_buffers: bool, joined: bool = False) -> None:
-        """`touched` covers the accumulation window, and `due` the part that this backward should add to."""
-        self._link, self._parameters = link, link.map.parameters
-        self._planned = touched.parameters - link.unused
-        self._careful = len(self._planned) < len(touched.parameters)
-        self._buffers = sorted(touched.buffers) if send_buffers else []
+    """The all-reduces of one backward pass."""
+
+    def __init__(self, state: ReducerState, active: ActiveSet, due: set[int], buffers: bool, joined: bool = False):
+        """`active` covers the accumulation window, and `due` the part that this backward should add to."""
+        self._state, self._parameters = state, state.index.parameters
+        self._planned = active.parameters - state.unused
+        self._reads_trailer = len(self._planned) < len(active.parameters)
+        self._buffers = sorted(active.buffers) if buffers else []
         # Logits come last: the latency loss and the gates may reach them in separate passes.
-        logits = self._planned & link.map.logits
+        logits = self._planned & state.index.logits
         self._chunks = self._split(self._planned - logits, due)
         self._early = len(self._chunks)
         self._chunks += self._split(logits, due)
@@ -64,18 +66,18 @@ class Reduction:
         self._stale: set[int] = set()  # Changed after their chunk left.
         # Time for the header to travel. A count, not a poll, keeps the order of collectives equal on all ranks.
         self._head_start = len(self._planned & due) // 4
-        self._divisor = len(link.channel.ranks)
-        self._streams = [engine.stream.get() for engine in link.engines]
+        self._divisor = len(state.channel.ranks)
+        self._streams = [engine.stream.get() for engine in state.engines]
         table = torch.zeros(self._divisor, 5, dtype=torch.int64)
         if not joined:
             seeds, steps = digest([seed for seed, _ in self._streams]), sum(step for _, step in self._streams)
             plan = digest((sorted(self._planned), self._buffers))
-            table[link.channel.rank] = torch.tensor([1, seeds, steps, digest(touched.routes), plan])
-        self._header: Message | None = link.channel.send(table)
+            table[state.channel.rank] = torch.tensor([1, seeds, steps, digest(active.routes), plan])
+        self._header: Message | None = state.channel.send(table)
         self._anyone_joined = False
 
     def _split(self, indices: Iterable[int], due: set[int]) -> list[_Chunk]:
-        """In reverse order of definition, which is about the order in which gradients arrive."""
+        """Chunks in reverse order of definition, which is about the order in which gradients arrive."""
         chunks: list[list[int]] = []
         filling: dict[object, tuple[list[int], int]] = {}
         for index in sorted(indices, reverse=True):
@@ -83,7 +85,7 @@ class Reduction:
             kind = parameter.dtype, parameter.device
             chunk, size = filling.pop(kind, ([], 0))
             chunk.append(index)
-            if (size := size + parameter.nbytes) >= self._link.chunk_bytes:
+            if (size := size + parameter.nbytes) >= self._state.chunk_bytes:
                 chunks.append(chunk)
             else:
                 filling[kind] = chunk, size
@@ -107,11 +109,11 @@ class Reduction:
         parameters = [self._parameters[index] for index in chunk.indices]
         with torch.no_grad():
             grads = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in parameters]
-            chunk.flat = private.flatten(grads).div_(self._divisor)
-        chunk.work = dist.all_reduce(chunk.flat, group=self._link.group, async_op=True)
+            chunk.flat = internals.flatten(grads).div_(self._divisor)
+        chunk.work = dist.all_reduce(chunk.flat, group=self._state.group, async_op=True)
 
     def _receive(self, chunk: _Chunk, skip: set[int]) -> None:
-        assert chunk.flat is not None
+        assert chunk.flat is not None and chunk.work is not None
         chunk.work.wait()  # On CUDA the stream waits, not the host.
         targets = []
         for index in chunk.indices:
@@ -122,17 +124,17 @@ class Reduction:
                 if index not in skip:
                     parameter.grad = grad
             targets.append(grad)
-        private.unflatten_into(chunk.flat, targets)
+        internals.unflatten_into(chunk.flat, targets)
 
     def _read_header(self) -> None:
         if self._header is None:
             return
-        link, header, self._header = self._link, self._header, None
+        state, header, self._header = self._state, self._header, None
         try:
-            if link.trailer is not None:
-                trailer, link.trailer = link.trailer, None
+            if state.trailer is not None:
+                trailer, state.trailer = state.trailer, None
                 self._check_ranks(trailer.receive()[len(self._parameters) :].tolist())
-            rows = dict(zip(link.channel.ranks, header.receive().tolist(), strict=True))
+            rows = dict(zip(state.channel.ranks, header.receive().tolist(), strict=True))
             active = {rank: row for rank, row in rows.items() if row[0]}
             _check_header(active)
         except OutOfStepError:
@@ -140,17 +142,17 @@ class Reduction:
             raise
         if len(active) < len(rows):
             # A joined rank knows no route, so the trailer says what to send.
-            self._anyone_joined = self._careful = True
+            self._anyone_joined = self._reads_trailer = True
             self._planned, self._buffers, self._chunks, self._chunk_of, self._early = set(), [], [], {}, 0
-            self._divisor = len(rows) if link.divide_by_all else len(active)
+            self._divisor = len(rows) if state.divide_by_all else len(active)
 
     def _check_ranks(self, states: list[int]) -> None:
-        ranks = self._link.channel.ranks
+        ranks = self._state.channel.ranks
         if _FAILED in states and set(states) != {_FAILED}:
-            failed = name_ranks(rank for rank, state in zip(ranks, states, strict=True) if state == _FAILED)
+            failed = name_ranks(rank for rank, status in zip(ranks, states, strict=True) if status == _FAILED)
             raise OutOfStepError(f"a backward pass raised on {failed} and not on the others, which used its gradients")
         if _NEEDS_MORE in states and _WENT_ON in states:
-            odd = name_ranks(rank for rank, state in zip(ranks, states, strict=True) if state == _NEEDS_MORE)
+            odd = name_ranks(rank for rank, status in zip(ranks, states, strict=True) if status == _NEEDS_MORE)
             raise OutOfStepError(
                 f"on {odd} alone, a parameter that the route leaves idle got a gradient. "
                 "Use such parameters on all ranks or on none."
@@ -158,25 +160,25 @@ class Reduction:
 
     @torch.no_grad()
     def finish(self, changed: set[int], failed: bool = False) -> None:
-        """`changed` are the parameters that this rank has added to since the last reduction."""
+        """Sends the rest and writes the averages. `changed` got a gradient on this rank since the last reduction."""
         self._read_header()
         if not self._divisor:
             return
-        link, count = self._link, len(self._parameters)
+        state, count = self._state, len(self._parameters)
         used = {index for index in changed if self._parameters[index].grad is not None}
         resend = set() if failed else (used - self._planned) | self._stale
-        waits = not failed and (self._careful or bool(resend) or not self._planned <= used)
-        marks = bytearray([_USED] * count + [_WENT_ON] * len(link.channel.ranks))
+        waits = not failed and (self._reads_trailer or bool(resend) or not self._planned <= used)
+        marks = bytearray([_USED] * count + [_WENT_ON] * len(state.channel.ranks))
         if waits:
             for index in self._planned - used:
                 marks[index] = 0
             for index in resend:
                 marks[index] = _RESEND
-        marks[count + link.channel.rank] = _FAILED if failed else _NEEDS_MORE if resend else int(waits)
+        marks[count + state.channel.rank] = _FAILED if failed else _NEEDS_MORE if resend else int(waits)
         for chunk in self._chunks[self._sent :]:
             self._send(chunk)
         buffers = self._broadcast_buffers()
-        trailer = link.channel.send(torch.frombuffer(marks, dtype=torch.uint8).clone())
+        trailer = state.channel.send(torch.frombuffer(marks, dtype=torch.uint8).clone())
         unused: set[int] = set()
         if waits:
             answer = trailer.receive().tolist()
@@ -184,16 +186,16 @@ class Reduction:
             unused = {index for index in self._planned if not answer[index]}
             resend = {index for index in range(count) if answer[index] == _RESEND}
             if not self._anyone_joined:
-                link.unused = (link.unused | unused) - resend
+                state.unused = (state.unused | unused) - resend
         else:
-            link.trailer = trailer
-            if private.profiling():
-                link.channel.drain()
+            state.trailer = trailer
+            if internals.profiling():
+                state.channel.drain()
         more = self._split(resend, set())
         for chunk in more:
             self._send(chunk)
         for chunk in self._chunks:
-            if failed:
+            if failed and chunk.work is not None:
                 chunk.work.wait()
             else:
                 self._receive(chunk, unused | resend)
@@ -201,19 +203,19 @@ class Reduction:
             self._receive(chunk, set())
         for work, flat, tensors in buffers:
             work.wait()
-            if link.channel.rank:
-                private.unflatten_into(flat, tensors)
+            if state.channel.rank:
+                internals.unflatten_into(flat, tensors)
 
     def _broadcast_buffers(self) -> list[tuple[Any, Tensor, list[Tensor]]]:
-        """Stock DDP sends all of rank 0's before each forward. Sending those that ran, now, frees the forward."""
+        """Starts sending rank 0's buffers of the layers that ran. Stock DDP sends all, and delays each forward."""
         kinds: dict[object, list[Tensor]] = {}
         for index in self._buffers:
-            owner, name = self._link.map.buffers[index]
+            owner, name = self._state.index.buffers[index]
             if (buffer := owner[name]) is not None:
                 # Through `.data`, since a backward still to come may have saved it.
                 kinds.setdefault((buffer.dtype, buffer.device), []).append(buffer.data)
-        flats = [(private.flatten(tensors), tensors) for tensors in kinds.values()]
-        source, group = self._link.channel.ranks[0], self._link.group
+        flats = [(internals.flatten(tensors), tensors) for tensors in kinds.values()]
+        source, group = self._state.channel.ranks[0], self._state.group
         return [(dist.broadcast(flat, source, group, async_op=True), flat, tensors) for flat, tensors in flats]
 
 

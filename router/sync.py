@@ -1,4 +1,4 @@
-"""Collectives by which a training loop keeps its ranks together."""
+"""Collectives that keep the ranks together: for the training loop, and for the backends."""
 
 from collections.abc import Iterable
 
@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .engine import engines_of
+from .engine import Engine, engines_of
 from .errors import OutOfStepError, name_ranks
-from .handshake import adopt, gather, ranks_of, require_same, several_ranks
+from .handshake import Mailbox, gather, next_key, ranks_of, require_same, several_ranks, store_key
 from .tensors import digest, raw_bytes
 
 
@@ -65,3 +65,35 @@ def verify(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
 
 def shapes(model: nn.Module) -> list[str]:
     return [f"{name} {tuple(p.shape)} {p.dtype}" for name, p in model.named_parameters()]
+
+
+def agree(engines: list[Engine], group: dist.ProcessGroup, device: torch.device, by_store: bool = False) -> None:
+    """Collective. Checks that the ranks built the same gates, and gives all the first rank's streams."""
+    if by_store:  # Under `join`, a rank with no inputs is in another collective.
+        for engine in engines:
+            Mailbox(engine.layout(), group, "join").collect(engine.stream, must=True)
+            engine.mailbox.settled = True
+        return
+    layout = [line for engine in engines for line in engine.layout()]
+    answers = gather((layout, [engine.stream.get() for engine in engines]), group, device)
+    require_same([layout for layout, _ in answers], group, "the ranks built different gates")
+    adopt(engines, answers[0][1])
+
+
+def adopt(engines: list[Engine], streams: list[tuple[int, int]]) -> None:
+    for engine, stream in zip(engines, streams, strict=True):
+        if engine.stream.get() != stream or not engine.mailbox.settled:
+            engine.stream.set(*stream)
+        engine.mailbox.settled = True
+        engine.logits.forget()
+
+
+def share_after_join(ddp: DistributedDataParallel, source: int) -> None:
+    """Gives all ranks the streams of the rank whose weights they took: those that joined made fewer forwards."""
+    engines, group = engines_of(ddp.module), ddp.process_group
+    # Through the store: under stock DDP, a rank that had no input at all never met the router, and is not here.
+    store, key = group.get_group_store(), store_key(next_key(f"joined/{digest(ranks_of(group))}"))
+    if dist.get_rank(group) == source:
+        store.set(key, " ".join("{},{}".format(*engine.stream.get()) for engine in engines))
+    pairs = [entry.split(b",") for entry in store.get(key).split()]
+    adopt(engines, [(int(seed), int(step)) for seed, step in pairs])

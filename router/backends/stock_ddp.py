@@ -1,26 +1,23 @@
-"""What stock DDP needs: a gradient for every parameter in every step. Idle ones get zeros, taken back afterwards."""
+"""The backend for stock DDP, which needs a gradient for every parameter in every step."""
 
 from __future__ import annotations
 
 import weakref
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import private
-from .engine import Engine
-from .errors import OutOfStepError
-from .handshake import agree, share_after_join
-from .stand_ins import make_stand_ins
-from .tie import Grads, anchor, is_inert, tie
+from .. import torch_internals as internals
+from ..engine import Backend, Engine, Frame, register_backend
+from ..errors import OutOfStepError
+from ..gate_base import BaseGate
+from ..sync import agree, share_after_join
+from ..tie import Grads, anchor, is_inert, tie
 
-if TYPE_CHECKING:
-    from .scope import Scope
-
-_states: weakref.WeakKeyDictionary[DistributedDataParallel, Stock] = weakref.WeakKeyDictionary()
+_backends: weakref.WeakKeyDictionary[DistributedDataParallel, StockDDPBackend] = weakref.WeakKeyDictionary()
 _SUSPECT_STEPS = 100
 _SECOND_BACKWARD = (
     "stock DDP averages only the first backward after a forward, so this one would leave the ranks with different "
@@ -37,26 +34,27 @@ _UNFINISHED = (
 )
 
 
-class Stock:
-    """The router's state for one stock wrapper."""
+@register_backend
+def _find(*_: object) -> StockDDPBackend | None:
+    if (ddp := internals.active_ddp()) is None or isinstance(ddp, internals.BareDDP):
+        return None
+    return _backends.get(ddp) or _backends.setdefault(ddp, StockDDPBackend(ddp))
 
-    @staticmethod
-    def of(ddp: DistributedDataParallel) -> Stock:
-        if ddp not in _states:
-            _states[ddp] = Stock(ddp)
-        return _states[ddp]
+
+class StockDDPBackend(Backend):
+    """Ties idle parameters to the output, so that DDP sees them, and takes their zero gradients back afterwards."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp = weakref.ref(ddp)
         self._streams: weakref.WeakKeyDictionary[Engine, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._zeroed: dict[int, Tensor] = {}
-        # By gate and way. They last, since DDP itself forbids changing the parameters that it wraps.
-        self.idle_parameters: dict[tuple[nn.Module, int], list[Tensor]] = {}
+        # By gate and branch. They last, since DDP itself forbids changing the parameters that it wraps.
+        self._idle: dict[tuple[nn.Module, int], list[Tensor]] = {}
         self._scheduled = self._armed = self._output_ignored = False
         self._reductions = self._suspect = 0
         self._looks_for_unused = ddp.find_unused_parameters
         self._fills_zeros = self._tie_ran = self._outside_cost_ran = False
-        private.after_join(ddp, share_after_join)
+        internals.after_join(ddp, share_after_join)
 
     def _fill_zeros(self, ddp: DistributedDataParallel) -> None:
         self._fills_zeros = True
@@ -69,42 +67,54 @@ class Stock:
         ]
         weakref.finalize(ddp, lambda: [handle.remove() for handle in handles])
 
-    def begin(self, engine: Engine) -> Stock:
-        """At the start of a forward with gradients."""
+    def begin(self, engine: Engine, frame: Frame) -> None:
         ddp = self._ddp()
         assert ddp is not None
         # With `find_unused_parameters`, DDP itself leaves alone what got no gradient on any rank. But under `join`,
         # a rank that has run out of inputs keeps reporting the parameters of its last step as used.
-        if not self._fills_zeros and (ddp.static_graph or not ddp.find_unused_parameters or private.joining(ddp)):
+        if not self._fills_zeros and (ddp.static_graph or not ddp.find_unused_parameters or internals.joining(ddp)):
             self._fill_zeros(ddp)
         if self._scheduled:  # The last backward raised.
             self._take_back()
         if engine not in self._streams:
-            engine.wrapper = weakref.ref(self)
+            engine.backend = weakref.ref(self)
             if any(gate.training for gate in engine.gates):
-                agree([engine], ddp.process_group, ddp.device, by_store=private.joining(ddp))
+                agree([engine], ddp.process_group, ddp.device, by_store=internals.joining(ddp))
                 self._streams[engine] = engine.stream.get()
         elif self._streams[engine] != engine.stream.get():
             self._suspect = _SUSPECT_STEPS  # Moved outside DDP, perhaps on this rank alone.
         self._armed |= ddp.require_backward_grad_sync
-        return self
 
     def end(self, engine: Engine) -> None:
         if engine in self._streams:
             self._streams[engine] = engine.stream.get()
 
-    def tie_outputs(self, scope: Scope, output: Any, tensors: list[Tensor], idle: list[Tensor]) -> Any:
-        """One node for all outputs, so that the graph is the same whichever of them the loss uses."""
-        assert scope.engine is not None
-        forward, choices = scope.forward, scope.engine.choices
-        if not scope.method:
-            inside = set(private.modules_of([scope.module]))
+    def idle_parameters(self, gate: BaseGate, taken: int) -> list[Tensor]:
+        if (gate, taken) not in self._idle:
+            self._idle[gate, taken] = super().idle_parameters(gate, taken)
+        return self._idle[gate, taken]
+
+    def finish(self, engine: Engine, frame: Frame, output: Any, tensors: list[Tensor]) -> Any:
+        if not tensors and frame.outermost and not frame.is_recompute:
+            raise RuntimeError(
+                f"under DDP, a routed {type(frame.module).__name__} must be called from a forward or forward_* "
+                "method that returns tensors (alone, or in tuples, lists, dicts or dataclasses)"
+            )
+        idle = self.idle_tensors(engine, frame) + frame.frozen
+        if not tensors or not frame.outermost:
+            return tie(output, tensors, idle) if tensors and idle else output
+        # One node for all outputs and all logits, so that the graph is the same whatever ran and the loss uses.
+        forward, choices = frame.forward, engine.choices
+        if not frame.method:
+            inside = set(internals.modules_of([frame.module]))
             choices = [choice for choice in choices if choice in inside]
         choices = [choice for choice in choices if choice.logits.requires_grad]
         logits = [choice.logits for choice in choices]
         token = None
-        if forward.needs_stand_ins and forward.mode.trains_logits and logits and not scope.again:
-            forward.stand_ins, token = make_stand_ins(choices)
+        if forward.needs_proxies and forward.mode.trains_logits and logits and not frame.is_recompute:
+            forward.proxies = {choice.index: choice.logits.detach().requires_grad_() for choice in choices}
+            token = _CollectProxies.apply(list(forward.proxies.values()), *logits)
+            internals.run_last(token.grad_fn)
         if not idle and not logits and not tensors[0].requires_grad:
             return output
         # A gradient on the token's device keeps its node in that device's queue, behind the recomputes.
@@ -113,22 +123,22 @@ class Stock:
         return tie(output, tensors, ([] if token is None else [token]) + logits + idle, on_backward)
 
     def _on_backward(self, reductions: int, extra: list[Tensor], inert: list[bool], grads: Grads) -> Grads:
-        if private.backward_is_whole():
+        if internals.backward_accumulates():
             # A backward inside the wrapper's forward, as in Lightning's manual optimization, arms DDP by itself.
-            if reductions < self._reductions and not self._armed and private.active_ddp() is not self._ddp():
+            if reductions < self._reductions and not self._armed and internals.active_ddp() is not self._ddp():
                 raise RuntimeError(_SECOND_BACKWARD)
             self._tie_ran = True
             self._schedule()
         self._output_ignored |= any(grad is None and not idle for grad, idle in zip(grads, inert, strict=True))
         return [*grads, *extra]
 
-    def average_after(self, cost: Tensor, logits: list[Tensor]) -> Tensor:
-        """For an expected cost computed outside `forward`: DDP averages it only along with the model's output."""
+    def track_cost(self, cost: Tensor, logits: list[Tensor]) -> Tensor:
+        """Watches the cost's backward: DDP averages it only along with the model's output."""
         ddp = self._ddp()
         return anchor(cost, self._on_outside_cost) if ddp is not None and ddp.require_backward_grad_sync else cost
 
     def _on_outside_cost(self, _: Grads) -> None:
-        if private.backward_is_whole():
+        if internals.backward_accumulates():
             self._outside_cost_ran = True
             self._schedule()
 
@@ -148,15 +158,15 @@ class Stock:
     def _schedule(self) -> None:
         if not self._scheduled:
             self._scheduled = True
-            private.after_backward(self._after_backward)
+            internals.after_backward(self._after_backward)
 
     def _after_backward(self) -> None:
         if self._outside_cost_ran and not self._tie_ran:
             self._take_back()
             raise RuntimeError(_COST_ALONE)
         if self._armed and (ddp := self._ddp()) is not None:
-            private.finish_first_step(ddp)
-            if private.is_reducing(ddp):
+            internals.finish_first_step(ddp)
+            if internals.is_reducing(ddp):
                 if ddp.static_graph:  # DDP would say so only after the optimizer has used these gradients.
                     raise RuntimeError(_UNFINISHED)
                 self._scheduled = False  # Another backward may bring the rest.
@@ -184,3 +194,25 @@ class Stock:
             parameter.grad = None
         self._zeroed = {}
         self._scheduled = self._tie_ran = self._outside_cost_ran = False
+
+
+class _CollectProxies(torch.autograd.Function):
+    """Gives the logits their proxies' gradients. DDP takes one, but the cost and a reentrant recompute bring two."""
+
+    @staticmethod
+    def forward(ctx: Any, proxies: list[Tensor], *logits: Tensor) -> Tensor:
+        ctx.proxies = proxies
+        return logits[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [proxy.grad for proxy in ctx.proxies]
+        for proxy in ctx.proxies:
+            proxy.grad = None
+
+        def check() -> None:
+            if any(proxy.grad is not None for proxy in ctx.proxies):
+                raise RuntimeError("reentrant checkpoints on several devices lose gate gradients: use the other kind")
+
+        internals.after_backward(check)
+        return None, *grads

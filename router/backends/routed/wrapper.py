@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import weakref
 from datetime import timedelta
-from functools import partial
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.algorithms.join import Join, JoinHook
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from . import private
+from ... import torch_internals as internals
+from ...engine import Backend, Engine, Forward, Frame, engines_of, register_backend
+from ...gate_base import BaseGate
+from ...handshake import gather, require_same
+from ...sync import agree, shapes, share_after_join
+from ..fsdp import REFUSAL as FSDP_REFUSAL
 from .channel import Channel
-from .checks import shapes
-from .engine import FSDP_REFUSAL, Engine, engines_of
-from .exchange import Exchange
-from .forward import Forward
-from .handshake import agree, gather, require_same, share_after_join
-from .plan import Map, Touched
-from .reduction import Link
-from .switch import Switch
+from .index import ActiveSet, ParameterIndex
+from .reducer import ReducerState
+from .tracker import BackwardTracker
 
 _CHUNK_MB = 4
 _UNSUPPORTED = ("mixed_precision", "delay_all_reduce_named_params", "param_to_hook_all_reduce")
@@ -51,16 +52,20 @@ def distribute(
 
 def _refusal(model: nn.Module) -> str:
     for name, module in model.named_modules():
-        if private.is_sharded(module):
+        if internals.is_sharded(module):
             return FSDP_REFUSAL
-        if isinstance(module, Switch) and module.engine is None:
+        if isinstance(module, BaseGate) and module.engine is None:
             return f"gate {name!r} has no router: call router.attach(model) before distribute"
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             return f"{name!r} has sparse gradients: set sparse=False, or use stock DistributedDataParallel"
     return "" if any(p.requires_grad for p in model.parameters()) else "the model has no parameter to train"
 
 
-class RoutedDataParallel(private.BareDDP):
+class RoutedDataParallel(internals.BareDDP):
+    """What `distribute` returns: DDP's interface, with a `BackwardTracker` in place of its reducer."""
+
+    _tracker: BackwardTracker | None = None
+
     def __init__(self, model: nn.Module, timeout: timedelta | None, options: dict[str, Any]) -> None:
         engines = engines_of(model)
         if options.get("device_mesh") is not None:
@@ -78,64 +83,59 @@ class RoutedDataParallel(private.BareDDP):
         require_same([layout for _, layout in answers], group, "the ranks built different models")
         super().__init__(model, **options)
         self.static_graph = True
-        self.timeout = timeout or private.timeout_of(group, device)
+        self.timeout = timeout or internals.timeout_of(group, device)
         self.forwards: list[tuple[Engine, nn.Module, Forward]] = []  # Those inside the running call.
         self._chunk_bytes = int((options.get("bucket_cap_mb") or _CHUNK_MB) * 2**20)
-        self._exchange: Exchange | None = None
         self._connect()
-        private.after_join(self, share_after_join)
+        internals.after_join(self, share_after_join)
 
-    def _connect(self) -> Exchange:
-        """Collective the first time. A copy of the wrapper connects when it first trains."""
-        if self._exchange is None:
+    @cached_property
+    def _backend(self) -> RoutedBackend:
+        return RoutedBackend(self)
+
+    def _connect(self) -> BackwardTracker:
+        """The tracker. Making it is a collective, so a copy of the wrapper waits until it first trains."""
+        if self._tracker is None:
             engines = engines_of(self.module)
             channel = Channel(self.process_group, self.device, self.timeout)
-            link = Link(
-                Map(self.module, self.parameters_to_ignore), engines, self.process_group, channel, self._chunk_bytes
-            )
-            reference = weakref.ref(self)
-            self._exchange = Exchange(link, partial(_before_reduction, reference), partial(_unclaimed, link, reference))
+            index = ParameterIndex(self.module, self.parameters_to_ignore)
+            state = ReducerState(index, engines, self.process_group, channel, self._chunk_bytes)
+            self._tracker = BackwardTracker(state, self._backend.before_reduction, self._backend.untracked)
             for engine in engines:
-                engine.wrapper = weakref.ref(self)
+                engine.backend = weakref.ref(self._backend)
                 engine.logits.forget()
-        return self._exchange
+        return self._tracker
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_exchange": None, "forwards": []}
+        state: dict[str, Any] = super().__getstate__() | {"forwards": []}
+        return {name: value for name, value in state.items() if name not in ("_tracker", "_backend")}
 
-    @private.eager_frame
+    @internals.eager_frame
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._begin(args, kwargs)
         with self.running():
             output = self.module(*args, **kwargs)
         return self._end(output)
 
-    @private.eager
+    @internals.eager
     def _begin(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         self.forwards.clear()
         if torch.is_grad_enabled():
-            if self._exchange is not None:
-                self._exchange.recover()
-            if private.join_throws(self):  # Before SyncBatchNorm's collectives, which a joined rank cannot match.
+            if self._tracker is not None:
+                self._tracker.recover()
+            if internals.join_throws(self):  # Before SyncBatchNorm's collectives, which a joined rank cannot match.
                 Join.notify_join_context(self)
         if self.device_ids:
             moved_args, moved_kwargs = self.to_kwargs(args, kwargs, self.device_ids[0])
             return moved_args[0], moved_kwargs[0]
         return args, kwargs
 
-    @private.eager
+    @internals.eager
     def _end(self, output: Any) -> Any:
-        if not torch.is_grad_enabled() or (self._exchange is None and not self.module.training):
+        if not torch.is_grad_enabled() or (self._tracker is None and not self.module.training):
             return output
-        exchange = self._connect()
-        return exchange.claim(output, exchange.link.map.touched(self.forwards), self.require_backward_grad_sync)
-
-    def average_after(self, cost: Tensor, logits: list[Tensor]) -> Tensor:
-        """For an expected cost computed outside `forward`, which may get a backward of its own."""
-        if self._exchange is None or not cost.requires_grad:
-            return cost
-        touched = Touched(self._exchange.link.map.indices(p for p in logits if p.requires_grad))
-        return self._exchange.claim(cost, touched, self.require_backward_grad_sync)
+        tracker = self._connect()
+        return tracker.track(output, tracker.state.index.active(self.forwards), self.require_backward_grad_sync)
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
         raise RuntimeError(
@@ -144,37 +144,43 @@ class RoutedDataParallel(private.BareDDP):
         )
 
     def join_hook(self, **kwargs: Any) -> Any:
-        exchange = self._connect()
-        exchange.link.divide_by_all = kwargs.get("divide_by_initial_world_size", True)
-        return _Shadow(self, exchange)
+        tracker = self._connect()
+        tracker.state.divide_by_all = kwargs.get("divide_by_initial_world_size", True)
+        return SimpleNamespace(main_hook=tracker.shadow, post_hook=self.end_join)  # All that `Join` asks of a hook.
 
 
-def _before_reduction(reference: weakref.ref[RoutedDataParallel]) -> bool:
-    wrapper = reference()
-    if wrapper is None:
-        return False
-    if not private.join_throws(wrapper):
-        Join.notify_join_context(wrapper)  # Once for each reduction, which is what a joined rank must match.
-    return wrapper.broadcast_buffers
+@register_backend
+def _find(*_: object) -> RoutedBackend | None:
+    return ddp._backend if isinstance(ddp := internals.active_ddp(), RoutedDataParallel) else None
 
 
-def _unclaimed(link: Link, reference: weakref.ref[RoutedDataParallel]) -> tuple[Touched, bool] | None:
-    """For a backward that begins inside the wrapper's forward: what has run since the last one."""
-    wrapper = reference()
-    if wrapper is None or private.active_ddp() is not wrapper:
-        return None
-    touched = link.map.touched(wrapper.forwards)
-    if private.backward_is_whole():
-        wrapper.forwards.clear()
-    return touched, wrapper.require_backward_grad_sync
+class RoutedBackend(Backend):
+    """Tells a wrapper which forwards ran inside it. It holds the wrapper weakly, since models and hooks hold it."""
 
+    def __init__(self, wrapper: RoutedDataParallel) -> None:
+        self._wrapper = weakref.ref(wrapper)
 
-class _Shadow(JoinHook):
-    def __init__(self, wrapper: RoutedDataParallel, exchange: Exchange) -> None:
-        self._wrapper, self._exchange = wrapper, exchange
+    def begin(self, engine: Engine, frame: Frame) -> None:
+        if (wrapper := self._wrapper()) is not None:
+            wrapper.forwards.append((engine, frame.module, frame.forward))
 
-    def main_hook(self) -> None:
-        self._exchange.shadow()
+    def track_cost(self, cost: Tensor, logits: list[Tensor]) -> Tensor:
+        if (wrapper := self._wrapper()) is None or (tracker := wrapper._tracker) is None or not cost.requires_grad:
+            return cost
+        active = ActiveSet(tracker.state.index.indices(p for p in logits if p.requires_grad))
+        return tracker.track(cost, active, wrapper.require_backward_grad_sync)
 
-    def post_hook(self, is_last_joiner: bool) -> None:
-        self._wrapper.end_join(is_last_joiner)
+    def before_reduction(self) -> bool:
+        """Tells `join` that a reduction begins. Returns whether it sends buffers."""
+        if (wrapper := self._wrapper()) is not None and not internals.join_throws(wrapper):
+            Join.notify_join_context(wrapper)  # Once for each reduction, which is what a joined rank must match.
+        return wrapper is not None and wrapper.broadcast_buffers
+
+    def untracked(self) -> tuple[ActiveSet, bool] | None:
+        """What has run since the last backward, and whether to sync, for a backward inside the wrapper's forward."""
+        if (wrapper := self._wrapper()) is None or wrapper._tracker is None or internals.active_ddp() is not wrapper:
+            return None
+        active = wrapper._tracker.state.index.active(wrapper.forwards)
+        if internals.backward_accumulates():
+            wrapper.forwards.clear()
+        return active, wrapper.require_backward_grad_sync

@@ -1,7 +1,5 @@
 """Small messages between the ranks' hosts, on a gloo group of their own: no device waits for them."""
 
-from __future__ import annotations
-
 import secrets
 import time
 from contextlib import suppress
@@ -12,13 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .errors import OutOfStepError, name_ranks
-from .handshake import gather, ranks_of
+from ...errors import OutOfStepError, name_ranks
+from ...handshake import gather, ranks_of
 
 _LATE = timedelta(seconds=1)
 
 
 class Channel:
+    """The gloo group of one wrapper, whose only collective is an asynchronous maximum."""
+
     def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
         self.rank, self.ranks, self.timeout = dist.get_rank(group), ranks_of(group), timeout
         # Not `new_group`, which ranks outside `group` would have to call too.
@@ -28,23 +28,25 @@ class Channel:
         self._options = dist.AllreduceOptions()
         self._options.reduceOp = dist.ReduceOp.MAX
         self._sent = 0
-        self._last: Any = None
+        self._last: dist.Work | None = None
 
-    def send(self, values: Tensor) -> Message:
+    def send(self, values: Tensor) -> "Message":
         """Starts taking the maximum of `values` over the ranks."""
         self._sent += 1
         self._last = self._gloo.allreduce([values], self._options)
         return Message(self, self._sent, values, self._last)
 
     def drain(self) -> None:
-        """A message still in flight when Python exits would abort the process."""
+        """Waits briefly for the last message: one in flight when Python exits would abort the process."""
         if self._last is not None:
             with suppress(RuntimeError):
                 self._last.wait(2 * _LATE)
 
 
 class Message:
-    def __init__(self, channel: Channel, number: int, values: Tensor, work: Any) -> None:
+    """One collective in flight. If it times out, the ranks that never came are named."""
+
+    def __init__(self, channel: Channel, number: int, values: Tensor, work: dist.Work) -> None:
         self._channel, self._number, self._values, self._work = channel, number, values, work
 
     def _arrives(self, within: timedelta) -> bool:

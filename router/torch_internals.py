@@ -26,7 +26,7 @@ def eager_frame(function: F) -> F:
 
 
 def guard_on_requires_grad() -> None:
-    """torch 2.11 reuses a graph that was compiled for frozen weights after they thaw, and gives them no gradient."""
+    """Stops torch 2.11 from reusing a graph compiled for frozen weights, without gradients, once they train."""
     if torch.__version__ < "2.14":
         torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
 
@@ -39,7 +39,7 @@ def compiler() -> object:
 
 @eager_frame
 def call_under(compiler: object, function: Callable[..., Any], *args: Any) -> Any:
-    """PyTorch's checkpoint turns the compiler off, and its recompute must run the same graphs as its forward."""
+    """Calls with the compiler on again: PyTorch's checkpoint turns it off, and a recompute needs the same graphs."""
     before = _C._dynamo.eval_frame.set_eval_frame(compiler)
     try:
         return function(*args)
@@ -59,8 +59,8 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
-def backward_is_whole() -> bool:
-    """False in `autograd.grad` and `backward(inputs=...)`, which may accumulate nothing."""
+def backward_accumulates() -> bool:
+    """Whether this is a full `backward()`: not `autograd.grad` or `backward(inputs=...)`."""
     return torch.autograd._is_checkpoint_valid()
 
 
@@ -69,7 +69,7 @@ def will_run(node: Any) -> bool:
 
 
 def next_node_number() -> int:
-    """Autograd numbers its nodes as they are made, which tells which forward a node belongs to."""
+    """The next autograd node's sequence number, which tells which forward a node belongs to."""
     return _C._autograd._get_sequence_nr()
 
 
@@ -79,7 +79,7 @@ def running_node_number() -> int | None:
 
 
 def run_last(node: Any) -> None:
-    """Of the nodes that are ready, the engine takes the highest number first."""
+    """Makes the node run after all others that are ready: the engine takes the highest number first."""
     node._set_sequence_nr(0)
 
 
@@ -149,12 +149,12 @@ def active_ddp() -> DistributedDataParallel | None:
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Both FSDP versions set this mark."""
+    """Whether FSDP, of either version, manages the module."""
     return "_is_fsdp_managed_module" in vars(module)
 
 
 def profiling() -> bool:
-    """A collective that begins under the profiler and ends after it writes to freed memory."""
+    """Whether the profiler is on. A collective that begins under it and ends after it writes to freed memory."""
     return _C._autograd._profiler_enabled()
 
 
@@ -180,7 +180,7 @@ def is_reducing(ddp: DistributedDataParallel) -> bool:
 
 
 def finish_first_step(ddp: DistributedDataParallel) -> None:
-    """`static_graph` averages its first step from a node on the wrapper's output. If that node did not run, this does.
+    """Averages the first step of `static_graph`, if the node on the wrapper's output that should has not run.
 
     DDP puts none into a dataclass or a dict subclass, and a backward inside the forward comes too early for it.
     """
@@ -188,10 +188,10 @@ def finish_first_step(ddp: DistributedDataParallel) -> None:
         ddp._static_graph_delay_allreduce_enqueued = True
         cast(Any, ddp.reducer)._delay_all_reduce()
         if active_ddp() is ddp:
-            ddp.reducer = cast(Any, _Finished(ddp))
+            ddp.reducer = cast(Any, _FinishedReducer(ddp))
 
 
-class _Finished:
+class _FinishedReducer:
     """Stands in for the reducer until its next task. Lightning finishes the first step too, which would raise."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
@@ -209,7 +209,7 @@ def _copy_then(ddp: DistributedDataParallel, then: Callable[[Any, int], None], i
 
 
 def after_join(ddp: DistributedDataParallel, then: Callable[[Any, int], None]) -> None:
-    """`join` ends by copying the last rank's weights to all. Calls `then(ddp, that rank)` behind that copy."""
+    """Calls `then(ddp, rank)` each time `join` has ended by copying the weights of the last `rank` to all."""
     vars(ddp)["_sync_final_model"] = partial(_copy_then, ddp, then)
 
 

@@ -1,0 +1,1 @@
+"""The backend of `distribute`, which all-reduces only the gradients of the route."""

@@ -1,0 +1,53 @@
+"""The base class of gates: all that the router needs to know of one."""
+
+from torch import nn
+
+Part = nn.Module | nn.Parameter
+
+
+class BaseGate(nn.Module):
+    """A module at which a route takes one of several branches. `attach` sets its `engine`, `index` and `path`."""
+
+    learns = False  # Whether it is a `BaseChoice`.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.engine: object = None  # Read it with `engine_of`.
+        self.index, self.path = -1, ""
+
+    @property
+    def num_branches(self) -> int:
+        return len(self.branches())
+
+    def branches(self) -> list[list[Part]]:
+        """For each branch, the modules and parameters that run only on it."""
+        raise TypeError(f"{type(self).__name__} does not say what it switches")
+
+    def probabilities(self) -> list[float]:
+        """The probability of each branch, for a gate that does not learn."""
+        raise TypeError(f"{type(self).__name__} has no fixed probabilities")
+
+    def likeliest(self) -> int:
+        """The branch taken in eval mode."""
+        raise TypeError(f"{type(self).__name__} has no eval mode")
+
+    def locate(self, places: dict[int, tuple[nn.Module, str]]) -> None:
+        """Called by `attach` with the parent and attribute name of each module and parameter, by `id`."""
+
+    # The names of version 0.1.0. `options` follows the branches, so assigning it changes nothing.
+    options = property(lambda self: self.num_branches, lambda self, _: None)
+    chances = property(lambda self: self.probabilities)
+
+
+class BaseChoice(BaseGate):
+    """A gate whose probabilities are the softmax of a parameter, and whose branches may have costs."""
+
+    learns = True
+    candidates: nn.ModuleList
+    logits: nn.Parameter
+    costs: tuple[float, ...] | None
+
+
+def named_gates(module: nn.Module) -> dict[str, BaseGate]:
+    """The gates in `module`, itself included, by module name. Empty for a fixed network."""
+    return {name: gate for name, gate in module.named_modules() if isinstance(gate, BaseGate)}
