@@ -1,6 +1,16 @@
 """`torch.hub.load(REPOSITORY, NAME, **options)` is `zoo.create_model(NAME, **options)`."""
 
-dependencies = ["torch", "torchvision", "timm", "huggingface_hub", "safetensors", "filelock", "tqdm", "yaml"]
+dependencies = [
+    "torch",
+    "torchvision",
+    "timm",
+    "huggingface_hub",
+    "safetensors",
+    "filelock",
+    "pydantic",
+    "tqdm",
+    "yaml",
+]
 
 
 def _publish() -> None:

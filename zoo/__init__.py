@@ -1,14 +1,24 @@
-"""Dynamic networks, their pretrained files, and a trainer. Importing it registers the models with timm."""
+"""Dynamic networks, their pretrained files, and a trainer. After `import zoo`, timm knows the models.
 
-from zoo.depth import add_stochastic_depth, register_block
+Names are imported on first use, so that the command line can answer without loading torch.
+"""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
 from zoo.errors import InputError
-from zoo.factory import create_model
-from zoo.job.library import search
-from zoo.models.space import Space
-from zoo.pretrained.save import save_model, save_proxylessnas
-from zoo.registry import list_models
-from zoo.timm_entry import register_with_timm as _register_with_timm
 
+if TYPE_CHECKING:
+    from zoo.depth import add_stochastic_depth, register_block
+    from zoo.factory import create_model
+    from zoo.job.library import search
+    from zoo.models.space import Space
+    from zoo.pretrained.save import save_model, save_proxylessnas
+    from zoo.registry import list_models
+
+__version__ = "0.1.0"
 __all__ = [
     "InputError",
     "Space",
@@ -20,5 +30,48 @@ __all__ = [
     "save_proxylessnas",
     "search",
 ]
+_HOMES = {
+    "depth": ("add_stochastic_depth", "register_block"),
+    "factory": ("create_model",),
+    "job.library": ("search",),
+    "models.space": ("Space",),
+    "pretrained.save": ("save_model", "save_proxylessnas"),
+    "registry": ("list_models",),
+}
 
-_register_with_timm()
+
+def __getattr__(name: str) -> Any:
+    if name in ("data", "deploy", "latency", "models"):
+        return importlib.import_module(f"zoo.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"zoo.{home}"), name)
+    raise AttributeError(f"module 'zoo' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+class _AfterTimm:
+    """An import hook that registers our models as soon as timm has been imported."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :] if name == "timm" else []
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def load_and_register(module: ModuleType) -> None:
+                load(module)
+                if module.__name__ == "timm":  # A zip file's loader serves all its modules.
+                    importlib.import_module("zoo.timm_entry")
+
+            spec.loader.exec_module = load_and_register
+        return spec
+
+
+if "timm" in sys.modules:
+    importlib.import_module("zoo.timm_entry")
+else:
+    sys.meta_path.insert(0, _AfterTimm())

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import InputError
-from zoo.latency.measuring import random_batch
+from zoo.latency.measuring import private_randomness, random_batch
 from zoo.latency.onnx_export import exporting, free_batch, import_extra, open_session, own_onnx, traceable, traced_onnx
-from zoo.latency.steps import private_randomness
 from zoo.models.searchable import Searchable
 from zoo.util.checks import one_line
-from zoo.util.files import write_whole
+from zoo.util.files import atomic_write
 
 __all__ = ["write_exported", "write_onnx"]
 
@@ -74,7 +73,7 @@ def write_onnx(network: nn.Module, input_shape: Sequence[int], path: str | os.Pa
             model = traced_onnx(network, [random_batch(_TRACED_BATCH, input_shape)], any_batch=True)
             if problem := _onnx_difference(model, cases):
                 raise InputError(f"{path} was not written, because ONNX Runtime disagrees with PyTorch: {problem}")
-    return write_whole(path, model)
+    return atomic_write(path, model)
 
 
 def write_exported(network: nn.Module, input_shape: Sequence[int], path: str | os.PathLike[str]) -> Path:
@@ -89,4 +88,4 @@ def write_exported(network: nn.Module, input_shape: Sequence[int], path: str | o
         torch.export.save(program, saved)
         if problem := _difference(torch.export.load(io.BytesIO(saved.getvalue())).module(), cases):
             raise InputError(f"{path} was not written, because the program disagrees with the network: {problem}")
-    return write_whole(path, saved.getvalue())
+    return atomic_write(path, saved.getvalue())

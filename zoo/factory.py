@@ -1,11 +1,11 @@
-"""`create_model`."""
+"""`create_model`: builds any model by name, folder or URL, and loads its weights."""
 
 import os
 import warnings
 from pathlib import Path
 from typing import Any
 
-from zoo.errors import InputError
+from zoo.errors import InputError, naming
 from zoo.models import from_timm
 from zoo.models.features import as_features
 from zoo.models.small_images import admit_small_images
@@ -17,7 +17,7 @@ from zoo.pretrained.resolve import Source, resolve
 from zoo.pretrained.sources import Location, fetch_weights, locate_weights
 from zoo.pretrained.weights import load_weights, source_shape
 from zoo.registry import REGISTRY
-from zoo.util.checks import channel_count, class_count, one_line, show, whole
+from zoo.util.checks import channel_count, check_int, class_count, one_line, short_repr
 
 PathLike = str | os.PathLike[str]
 
@@ -56,7 +56,7 @@ def create_model(
     size, cache = image_sides(image_size), Cache(None if cache_dir is None else os.fspath(cache_dir))
     num_classes = None if num_classes is None else class_count(num_classes)
     in_chans = None if in_chans is None else channel_count(in_chans)
-    seed = None if seed is None else whole("seed", seed, -(2**63), 2**64 - 1)
+    seed = None if seed is None else check_int("seed", seed, -(2**63), 2**64 - 1)
     if out_indices is not None and not features_only:
         raise InputError("out_indices needs features_only=True")
     source = resolve(name, cache)
@@ -87,7 +87,7 @@ def create_model(
 
 def _choose_weights(source: Source, pretrained: bool, weights: PathLike | None, scratch: bool) -> Location | None:
     if not isinstance(pretrained, int):
-        raise InputError(f"pretrained must be True or False, not {show(pretrained)}; a file goes in weights=")
+        raise InputError(f"pretrained must be True or False, not {short_repr(pretrained)}; a file goes in weights=")
     if scratch and (pretrained or weights is not None):
         raise InputError("scratch asks for fresh weights, so it cannot go with pretrained or weights")
     if weights is not None:
@@ -111,10 +111,8 @@ def _build(
     if (config := source.config) is None:
         return build(source.architecture, classes, chans, options, size, seed)
     classes = config.num_classes if classes is None else classes
-    try:
+    with naming(source.label):
         return build(source.architecture, classes, chans or config.in_chans, options, size, seed)
-    except InputError as error:
-        raise InputError(f"{source.label}: {error}") from error
 
 
 def _cfg(model: Any, source: Source, own_weights: bool) -> dict[str, Any]:
@@ -152,4 +150,4 @@ def _set_pool(model: Any, pool: str | None) -> None:
         model.reset_classifier(model.num_classes, pool)
         model.load_state_dict(before)
     except (AssertionError, RuntimeError) as error:
-        raise InputError(f"global_pool={show(pool)} does not suit this model: {one_line(error)}") from error
+        raise InputError(f"global_pool={short_repr(pool)} does not suit this model: {one_line(error)}") from error

@@ -1,132 +1,133 @@
-"""Everything that a run can be told. Each field is a flag, and a key of the config file."""
+"""Everything that a run can be told. Each field is a flag, and a key of the config file. This imports no torch."""
 
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from functools import partial
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from zoo.errors import InputError
-from zoo.models.searchable import LATENCY_LOSSES
+from zoo.errors import InputError, naming
 from zoo.models.space import Space, open_space
-from zoo.util.checks import number, show, suggest, whole
+from zoo.util.checks import MAX_IMAGE_SIZE, short_repr, suggest
+from zoo.util.schema import Float, Int, validate, within
+from zoo.util.text import snake_case, unique_keys
 
-ESTIMATORS = ("full", "two-path", "reinforce", "evolution")
-SCHEDULES = ("cosine", "multistep", "poly", "tanh", "constant")
-_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+Estimator = Literal["full", "two-path", "reinforce", "evolution"]
+Schedule = Literal["cosine", "multistep", "poly", "tanh", "constant"]
+LatencyLoss = Literal["budget", "linear", "log"]
 
 
 @dataclass(frozen=True)
 class Option:
+    """A setting as a flag. `kind` is its type without None. A `rare` one is left out of the short help."""
+
     group: str
-    kind: type
     default: Any
     help: str
-    metavar: str
-    limits: tuple[float, float]
-    choices: tuple[str, ...]
-    rare: bool  # Left out of the short help.
+    limits: tuple[float, float] = (0, 10**6)
+    metavar: str = ""
+    rare: bool = False
+    kind: Any = None
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return get_args(self.kind) if get_origin(self.kind) is Literal else ()
 
 
-def _group(group: str) -> Any:
-    def option(
-        kind: type,
-        default: Any,
-        help: str,
-        limits: tuple[float, float] = (0, 10**6),
-        choices: tuple[str, ...] = (),
-        metavar: str = "",
-        rare: bool = False,
-    ) -> Any:
-        metavar = metavar or {int: "N", str: "NAME"}.get(kind, "X")
-        help += f": {', '.join(choices)}" if choices else ""
-        details = Option(group, kind, default, help, metavar, limits, choices, rare)
-        return field(default=default, metadata={"option": details})
-
-    return option
+def _field(group: str, default: Any, *details: Any, **more: Any) -> Any:
+    return field(default=default, metadata={"option": Option(group, default, *details, **more)})
 
 
-_model, _data, _run, _train, _speed, _search = map(_group, ("model", "data", "run", "training", "speed", "search"))
+_GROUPS = ("model", "data", "run", "training", "speed", "search")
+_model, _data, _run, _train, _speed, _search = (partial(_field, group) for group in _GROUPS)
 _COUNT, _POSITIVE, _SHARE = (1, 10**6), (1e-12, 1e12), (0, 0.999999)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """None means that the value is chosen from the model and the data: see `plan.resolve`."""
+    """A run's settings. None means that the value is chosen from the model and the data.
 
-    model: str = _model(str, "proxyless", "a name from `zoo list`, timm/NAME, a saved folder or a config")
-    pretrained: bool = _model(bool, False, "start from the published weights")
-    weights: Any = _model(str, None, "start from this weights file", metavar="FILE", rare=True)
-    scratch: bool = _model(bool, False, "retrain a saved model from fresh weights")
-    drop_rate: Any = _model(float, None, "how often stochastic depth drops the last block", _SHARE)
-    dropout: Any = _model(float, None, "dropout before the classifier", _SHARE, rare=True)
+    A field that starts as None but is not typed so, such as `lr`, is filled by `plan.resolve` before it is used.
+    """
 
-    data: Any = _data(
-        str, None, "an image folder, tar shards, cifar10, cifar100, svhn, mnist or fashion-mnist", metavar="SOURCE"
+    model: str = _model("proxyless", "a name from `zoo list`, timm/NAME, a saved folder or a config")
+    pretrained: bool = _model(False, "start from the published weights")
+    weights: str | None = _model(None, "start from this weights file", metavar="FILE", rare=True)
+    scratch: bool = _model(False, "retrain a saved model from fresh weights")
+    drop_rate: float | None = _model(None, "how often stochastic depth drops the last block", _SHARE)
+    dropout: float | None = _model(None, "dropout before the classifier", _SHARE, rare=True)
+
+    data: str | None = _data(
+        None, "an image folder, tar shards, cifar10, cifar100, svhn, mnist or fashion-mnist", metavar="SOURCE"
     )
-    image_size: Any = _data(int, None, "the side of the images in pixels [the data's own]", (1, 4096))
-    skip_corrupt: bool = _data(bool, False, "skip and count unreadable images")
-    workers: Any = _data(int, None, "loading processes for each rank", (0, 256), rare=True)
-    crop: bool = _data(bool, True, "train without random crops", rare=True)
-    flip: Any = _data(bool, None, "flip images at random [all but digits]", rare=True)
-    rand_augment: Any = _data(str, None, "timm's RandAugment, such as rand-m9-mstd0.5", metavar="TEXT", rare=True)
-    mixup: float = _data(float, 0.0, "mixup's alpha", (0, 100), rare=True)
-    cutmix: float = _data(float, 0.0, "CutMix's alpha", (0, 100), rare=True)
+    image_size: int | None = _data(None, "the side of the images in pixels [the data's own]", (1, MAX_IMAGE_SIZE))
+    skip_corrupt: bool = _data(False, "skip and count unreadable images")
+    workers: int | None = _data(None, "loading processes for each rank", (0, 256), rare=True)
+    crop: bool = _data(True, "train without random crops", rare=True)
+    flip: bool | None = _data(None, "flip images at random [all but digits]", rare=True)
+    rand_augment: str | None = _data(None, "timm's RandAugment, such as rand-m9-mstd0.5", metavar="TEXT", rare=True)
+    mixup: float = _data(0.0, "mixup's alpha", (0, 100), rare=True)
+    cutmix: float = _data(0.0, "CutMix's alpha", (0, 100), rare=True)
 
-    config: Any = _run(str, None, "a YAML file or a recipe's name; flags override it", metavar="FILE")
-    output: Any = _run(str, None, "the run's folder [a new one under runs/]", metavar="FOLDER")
-    resume: bool = _run(bool, False, "continue from the newest checkpoint, or start if there is none")
-    nproc: Any = _run(int, None, "ranks to start [one for each GPU, or 2]", (1, 256))
-    device: str = _run(str, "auto", "where to train", choices=("auto", "cpu", "cuda"), rare=True)
-    seed: int = _run(int, 0, "decides weights, routes, splits and batches", (0, 2**63 - 1))
-    save_every: int = _run(int, 500, "steps between checkpoints", (1, 10**9))
-    log_every: int = _run(int, 10, "steps between reads of the device", _COUNT, rare=True)
-    timeout: float = _run(float, 1800.0, "seconds that a rank waits for the others", (1, 10**6), rare=True)
-    tensorboard: bool = _run(bool, False, "also write TensorBoard events", rare=True)
+    config: str | None = _run(None, "a YAML file or a recipe's name; flags override it", metavar="FILE")
+    output: str | None = _run(None, "the run's folder [a new one under runs/]", metavar="FOLDER")
+    resume: bool = _run(False, "continue from the newest checkpoint, or start if there is none")
+    nproc: int | None = _run(None, "ranks to start [one for each GPU, or 2]", (1, 256))
+    device: Literal["auto", "cpu", "cuda"] = _run("auto", "where to train", rare=True)
+    seed: int = _run(0, "decides weights, routes, splits and batches", (0, 2**63 - 1))
+    save_every: int = _run(500, "steps between checkpoints", (1, 10**9))
+    log_every: int = _run(10, "steps between reads of the device", _COUNT, rare=True)
+    timeout: float = _run(1800.0, "seconds that a rank waits for the others", (1, 10**6), rare=True)
+    tensorboard: bool = _run(False, "also write TensorBoard events", rare=True)
 
-    epochs: float = _train(float, 10.0, "epochs of training; in a search, of the supernet")
-    batch_size: int = _train(int, 128, "images in one optimizer step, over all ranks", _COUNT)
-    accumulate: int = _train(int, 1, "micro-batches that each batch is split into", _COUNT)
-    route_per_micro_batch: bool = _train(bool, False, "draw a route for each micro-batch, not each step", rare=True)
-    optimizer: str = _train(str, "adamw", "any of timm's, such as nesterov")
-    lr: Any = _train(float, None, "the peak learning rate [by optimizer]", _POSITIVE)
-    momentum: float = _train(float, 0.9, "for optimizers that have one", _SHARE, rare=True)
-    weight_decay: Any = _train(float, None, "weight decay [by optimizer]", (0, 100), rare=True)
-    decay_all: bool = _train(bool, False, "decay biases and normalisation layers too", rare=True)
-    schedule: str = _train(str, "cosine", "the rate's decay", choices=SCHEDULES, rare=True)
-    milestones: tuple[float, ...] = _train(
-        tuple, (0.5, 0.75), "when multistep divides by 10, as shares", (0, 1), rare=True
-    )
-    lr_warmup_epochs: Any = _train(float, None, "epochs over which the rate rises [5%% of each phase]", rare=True)
-    label_smoothing: float = _train(float, 0.1, "label smoothing", _SHARE, rare=True)
-    clip_grad: Any = _train(float, None, "the largest norm of the gradient", _POSITIVE, rare=True)
-    ema_decay: Any = _train(float, None, "keep a moving average of the weights, such as 0.999", _SHARE, rare=True)
-    patience: Any = _train(int, None, "stop after this many epochs with no better validation", _COUNT)
+    epochs: float = _train(10.0, "epochs of training; in a search, of the supernet")
+    batch_size: int = _train(128, "images in one optimizer step, over all ranks", _COUNT)
+    accumulate: int = _train(1, "micro-batches that each batch is split into", _COUNT)
+    route_per_micro_batch: bool = _train(False, "draw a route for each micro-batch, not each step", rare=True)
+    optimizer: str = _train("adamw", "any of timm's, such as nesterov")
+    lr: float = _train(None, "the peak learning rate [by optimizer]", _POSITIVE)
+    momentum: float = _train(0.9, "for optimizers that have one", _SHARE, rare=True)
+    weight_decay: float = _train(None, "weight decay [by optimizer]", (0, 100), rare=True)
+    decay_all: bool = _train(False, "decay biases and normalisation layers too", rare=True)
+    schedule: Schedule = _train("cosine", "the rate's decay", rare=True)
+    milestones: tuple[float, ...] = _train((0.5, 0.75), "when multistep divides by 10, as shares", (0, 1), rare=True)
+    lr_warmup_epochs: float | None = _train(None, "epochs over which the rate rises [5%% of each phase]", rare=True)
+    label_smoothing: float = _train(0.1, "label smoothing", _SHARE, rare=True)
+    clip_grad: float | None = _train(None, "the largest norm of the gradient", _POSITIVE, rare=True)
+    ema_decay: float | None = _train(None, "keep a moving average of the weights, such as 0.999", _SHARE, rare=True)
+    patience: int | None = _train(None, "stop after this many epochs with no better validation", _COUNT)
 
-    amp: str = _speed(str, "auto", "mixed precision (auto: on CUDA)", choices=("auto", "off", "bf16", "fp16"))
-    checkpoint_activations: bool = _speed(bool, False, "recompute blocks in backward, to save memory")
-    compile: bool = _speed(bool, False, "compile each block once with torch.compile")
-    sync_bn: bool = _speed(bool, False, "share BatchNorm statistics between GPUs", rare=True)
+    amp: Literal["auto", "off", "bf16", "fp16"] = _speed("auto", "mixed precision (auto: on CUDA)")
+    checkpoint_activations: bool = _speed(False, "recompute blocks in backward, to save memory")
+    compile: bool = _speed(False, "compile each block once with torch.compile")
+    sync_bn: bool = _speed(False, "share BatchNorm statistics between GPUs", rare=True)
 
-    space: Any = _search(Space, None, "imagenet, small or a file [by image size]", metavar="SPACE")
-    latency_table: Any = _search(str, None, "a table's file or name, or macs [measured here]", metavar="TABLE")
-    target_ms: Any = _search(float, None, "the latency budget [inside the space's range]", _POSITIVE)
-    target_macs: Any = _search(float, None, "a budget in millions of MACs instead", _POSITIVE)
-    estimator: Any = _search(str, None, "how to search [full]", choices=ESTIMATORS)
-    latency_loss: Any = _search(str, None, "the pull to the budget [budget]", choices=tuple(LATENCY_LOSSES), rare=True)
-    latency_weight: Any = _search(float, None, "the strength of that pull [by loss]", rare=True)
-    warmup_epochs: Any = _search(float, None, "epochs before the architecture moves [a quarter]", rare=True)
-    search_lr: Any = _search(float, None, "the weights' rate after those [by --lr]", _POSITIVE, rare=True)
-    arch_lr: Any = _search(float, None, "the architecture's rate [by the run's length]", _POSITIVE, rare=True)
-    sharpen: Any = _search(float, None, "how much the logits are scaled up as the search ends", (1, 1e3), rare=True)
-    arch_every: int = _search(int, 5, "weight steps for each architecture step", _COUNT, rare=True)
-    population: int = _search(int, 16, "networks in each generation of evolution", (2, 10**4), rare=True)
-    generations: int = _search(int, 6, "generations of evolution", (1, 10**4), rare=True)
-    finetune_epochs: Any = _search(float, None, "epochs of fine-tuning the network found [8]")
-    finetune_lr: Any = _search(float, None, "its rate [by --lr]", _POSITIVE, rare=True)
+    space: str | dict[str, Any] | None = _search(None, "imagenet, small or a file [by image size]", metavar="SPACE")
+    latency_table: str | None = _search(None, "a table's file or name, or macs [measured here]", metavar="TABLE")
+    target_ms: float | None = _search(None, "the latency budget [inside the space's range]", _POSITIVE)
+    target_macs: float | None = _search(None, "a budget in millions of MACs instead", _POSITIVE)
+    estimator: Estimator = _search(None, "how to search [full]")
+    latency_loss: LatencyLoss | None = _search(None, "the pull to the budget [budget]", rare=True)
+    latency_weight: float | None = _search(None, "the strength of that pull [by loss]", rare=True)
+    warmup_epochs: float = _search(None, "epochs before the architecture moves [a quarter]", rare=True)
+    search_lr: float = _search(None, "the weights' rate after those [by --lr]", _POSITIVE, rare=True)
+    arch_lr: float = _search(None, "the architecture's rate [by the run's length]", _POSITIVE, rare=True)
+    sharpen: float = _search(None, "how much the logits are scaled up as the search ends", (1, 1e3), rare=True)
+    arch_every: int = _search(5, "weight steps for each architecture step", _COUNT, rare=True)
+    population: int = _search(16, "networks in each generation of evolution", (2, 10**4), rare=True)
+    generations: int = _search(6, "generations of evolution", (1, 10**4), rare=True)
+    finetune_epochs: float = _search(None, "epochs of fine-tuning the network found [8]")
+    finetune_lr: float = _search(None, "its rate [by --lr]", _POSITIVE, rare=True)
 
 
-OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Settings)}
+def _without_none(hint: Any) -> Any:
+    return get_args(hint)[0] if type(None) in get_args(hint) else hint
+
+
+OPTIONS: dict[str, Option] = {
+    item.name: replace(item.metadata["option"], kind=_without_none(item.type)) for item in fields(Settings)
+}
 
 
 def fill(settings: Settings, **defaults: Any) -> Settings:
@@ -138,44 +139,38 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _number(label: str, value: Any, kind: type, limits: tuple[Any, Any]) -> Any:
-    if isinstance(value, str):
+def _number(label: str, value: Any, kind: type, option: Option) -> Any:
+    if isinstance(value, str):  # From the command line.
         with suppress(ValueError):
             value = int(value) if value.strip().isdecimal() else float(value)
-    return whole(label, value, *limits) if kind is int else float(number(label, value, *limits))
+    schema: Any = Annotated[Int if kind is int else Float, within(*option.limits)]
+    return validate(schema, value, label)
 
 
 def _convert(label: str, value: Any, option: Option) -> Any:
-    if option.kind is bool:
-        if (word := str(value).strip().lower()) not in _WORDS:
-            raise InputError(f"{label} must be true or false, not {show(value)}")
-        return _WORDS[word]
     if option.kind in (int, float):
-        return _number(label, value, option.kind, option.limits)
-    if option.kind is tuple:
+        return _number(label, value, option.kind, option)
+    if get_origin(option.kind) is tuple:
         values = value if isinstance(value, list | tuple) else [value]
-        return tuple(sorted(_number(f"each of {label}", item, float, option.limits) for item in values))
-    if option.kind is Space and isinstance(value, Space | Mapping):
-        return open_space(value).to_dict()
-    if option.choices:
-        word = "off" if value is False else str(value).strip().lower().replace("_", "-")  # YAML reads off as false.
-        if word not in option.choices:
-            raise InputError(f"{label} must be one of {', '.join(option.choices)}; not {show(value)}")
-        return word
+        return tuple(sorted(_number(f"each of {label}", item, float, option) for item in values))
+    if option.choices:  # YAML reads off as false.
+        return validate(option.kind, "off" if value is False else snake_case(value).replace("_", "-"), label)
+    if option.kind is bool:
+        return validate(bool, value.strip() if isinstance(value, str) else value, label)
+    if option is OPTIONS["space"] and isinstance(value, Space | Mapping):
+        with naming(label):
+            return open_space(value).to_dict()
     if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike) or value == "":
-        raise InputError(f"{label} must be a name or a path, not {show(value)}")
+        raise InputError(f"{label} must be a name or a path, not {short_repr(value)}")
     return str(value) if isinstance(value, int) else os.fspath(value)
 
 
 def check(given: Mapping[Any, Any], as_flags: bool = False) -> dict[str, Any]:
     """The values as `Settings` takes them. Keys may be spelt like flags. None counts as not given."""
-    values: dict[str, Any] = {}
-    for key, value in given.items():
-        name = str(key).strip().lower().lstrip("-").replace("-", "_").replace(" ", "_")
+    values = {}
+    for name, value in unique_keys((snake_case(key), value) for key, value in given.items()).items():
         if name not in OPTIONS:
-            raise InputError(f"there is no setting {show(key)}{suggest(name, OPTIONS)}")
-        if name in values:
-            raise InputError(f"{name} is given twice")
+            raise InputError(f"there is no setting {short_repr(name)}{suggest(name, OPTIONS)}")
         if value is not None:
             values[name] = _convert(flag(name) if as_flags else name, value, OPTIONS[name])
     if "target_ms" in values and "target_macs" in values:

@@ -1,4 +1,7 @@
-"""Registers our models with timm. Through `timm.create_model`, options have the meaning that timm gives them."""
+"""Registers our models with timm when it is imported. Through timm, options have the meaning that timm gives them.
+
+Any module of ours that imports timm may be half loaded at that moment, so none is imported before a model is built.
+"""
 
 from collections.abc import Callable
 from dataclasses import asdict, is_dataclass
@@ -10,22 +13,19 @@ from timm.models import register_model
 from torch import nn
 
 from zoo.errors import InputError
-from zoo.factory import create_model
-from zoo.pretrained.build import settle_cfg
+from zoo.models.timm_terms import from_timm_terms
 from zoo.pretrained.catalog import default_cfg
-from zoo.pretrained.recipe import DATA_KEYS
+from zoo.pretrained.config import DATA_KEYS
 from zoo.registry import REGISTRY
-from zoo.util.checks import show
-
-_OUR_TERMS = {"drop_rate": "dropout", "drop_path_rate": "drop_rate", "img_size": "image_size"}
+from zoo.util.checks import short_repr
 
 default_cfgs = {name: default_cfg(name) for name in REGISTRY}  # timm looks for this name in the entry's module.
 
 
 def _changes(name: str, cfg: Any, overlay: dict[str, Any] | None) -> dict[str, Any]:
-    """What the caller wants otherwise than the registered config has it."""
+    """The fields of the caller's `pretrained_cfg` that differ from the registered one."""
     if isinstance(cfg, str):
-        raise InputError(f"{name} has no weights tagged {show(cfg)}; leave the tag out")
+        raise InputError(f"{name} has no weights tagged {short_repr(cfg)}; leave the tag out")
     given = (asdict(cfg) if is_dataclass(cfg) and not isinstance(cfg, type) else dict(cfg or {})) | (overlay or {})
     if given.pop("state_dict", None):
         raise InputError(f"{name} takes no state_dict in its pretrained_cfg; give a file, or call load_state_dict")
@@ -41,9 +41,14 @@ def _create(
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> nn.Module:
+    from zoo.factory import create_model
+    from zoo.pretrained.build import settle_cfg
+
     changes = _changes(name, pretrained_cfg, pretrained_cfg_overlay)
     options.pop("pretrained_model_args", None)  # A copy of options that are also given by name.
-    options = {_OUR_TERMS.get(key, key): value for key, value in options.items()}
+    options = from_timm_terms(options, options.pop("drop_path_rate", None))
+    if "img_size" in options:
+        options["image_size"] = options.pop("img_size")
     on_hub = changes.get("hf_hub_id") and f"hf-hub:{changes['hf_hub_id']}"
     if changes.get("source") in ("hf-hub", "local-dir"):
         saved = on_hub if changes["source"] == "hf-hub" else Path(changes["file"])
@@ -66,6 +71,4 @@ def _entry(name: str) -> Callable[..., nn.Module]:
     return entry
 
 
-def register_with_timm() -> None:
-    for name in REGISTRY:
-        globals()[name] = register_model(_entry(name))
+globals().update({name: register_model(_entry(name)) for name in REGISTRY})

@@ -4,7 +4,7 @@ import urllib.request
 
 import pytest
 
-from zoo.data import download, load_data
+from zoo.data import cache, load_data
 
 
 @pytest.fixture(autouse=True)
@@ -13,7 +13,7 @@ def isolated(monkeypatch, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.chdir(home)
     monkeypatch.setenv("ZOO_DATA", str(home / "cache"))
-    monkeypatch.setattr(download, "SYSTEM_FOLDER", home / "system")
+    monkeypatch.setattr(cache, "SYSTEM_FOLDER", home / "system")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def urlopen(request):

@@ -16,7 +16,7 @@ import pytest
 from torchvision import datasets
 
 from tests.data.files import make_tar, read_all, refusal, write
-from zoo.data import download, load_data, named
+from zoo.data import cache, load_data, named
 
 DEBIAN = Path("/usr/share/datasets")
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 3, 32, 32), np.uint8)
@@ -100,7 +100,7 @@ def test_a_copy_of_mnist_on_disk_is_used_and_digits_are_not_flipped(source, plac
 
 @pytest.mark.skipif(not (DEBIAN / "fashion-mnist").is_dir(), reason="needs Debian's dataset-fashion-mnist")
 def test_debians_fashion_mnist_is_used(monkeypatch):
-    monkeypatch.setattr(download, "SYSTEM_FOLDER", DEBIAN)
+    monkeypatch.setattr(cache, "SYSTEM_FOLDER", DEBIAN)
     data = load_data("fashion-mnist", search=True)
     assert [len(split) for split in (data.train, data.arch, data.val, data.test)] == [48_000, 6000, 6000, 10_000]
 
@@ -183,7 +183,7 @@ def test_a_failed_download_says_what_to_do_and_leaves_nothing_in_the_way(served_
 def test_a_silent_server_does_not_hang_the_job(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(datasets.MNIST, "mirrors", [f"http://127.0.0.1:{silent.getsockname()[1]}/"])
-        monkeypatch.setattr(download, "TIMEOUT_S", 0.1)
+        monkeypatch.setattr(cache, "TIMEOUT_S", 0.1)
         assert "timed out" in refusal("mnist")
 
 

@@ -102,7 +102,7 @@ def test_another_resolution_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN + "block-8x8x8-k5e2c8s2,9\n", "two different times"),
+        (CLEAN + "block-8x8x8-k5e2c8s2,9\n", "k5e2c8s2 is given twice, as 3.5 and as 9"),
         (CLEAN.replace("3.5", "3,5"), "split by a comma"),
         (GERMAN.replace("1234,5", "1.234"), "ambiguous"),
         ("", "empty"),

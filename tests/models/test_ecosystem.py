@@ -1,6 +1,5 @@
 """timm's interface, torch.hub, the import itself, and the `list` and `download` commands."""
 
-import argparse
 import os
 import subprocess
 import sys
@@ -13,16 +12,14 @@ from timm.data import resolve_data_config
 
 import zoo
 from tests.models.helpers import logits, same_weights, stir, tiny
-from zoo.cli import download, listing
+from zoo.cli import main
 
 ROOT = Path(__file__).parents[2]
 KINDS = {"sd_resnet20": {}, "sd_resnet18": {}, "proxyless": {"space": "small"}, "proxyless_mobile": {}}
 
 
-def _run(command, *words):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    command.run(parser.parse_args(map(str, words)))
+def _run(*words):
+    return main(list(map(str, words)))
 
 
 def test_timm_lists_our_models_and_knows_which_have_weights():
@@ -95,28 +92,28 @@ def test_importing_starts_nothing_and_downloads_nothing(tmp_path):
 
 
 def test_list_prints_sizes_and_weights(capsys):
-    _run(listing, "proxyless")
+    assert _run("list", "proxyless") == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert rows[1][:3] == ["proxyless", "3x224x224", "16.03M"]
     assert rows[2][:7] == ["proxyless_mobile", "3x224x224", "4.08M", "320M", "74.6%", "none", "stated"]
-    with pytest.raises(zoo.InputError, match="did you mean sd_resnet20"):
-        _run(listing, "sdresnet20")
+    assert _run("list", "sdresnet20") == 2
+    assert "did you mean sd_resnet20" in capsys.readouterr().err
 
 
 def test_download_fills_the_cache_for_offline_use_and_force_refreshes_it(server, saved, monkeypatch, capsys):
     url = server.publish("/net", saved[1])
-    _run(download, url)
+    assert _run("download", url) == 0
     assert Path(capsys.readouterr().out.strip().rpartition(": ")[2]).is_file()
     newer = tiny()
     server.publish("/net", zoo.save_model(newer, saved[1]))
     assert same_weights(zoo.create_model(url), saved[0])
-    _run(download, url, "--force")
+    assert _run("download", url, "--force") == 0
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert same_weights(zoo.create_model(url), newer)
 
 
 def test_download_writes_a_folder_to_carry(real_hub, tmp_path):
-    _run(download, "sd_resnet18", "--output", tmp_path)
+    assert _run("download", "sd_resnet18", "--output", tmp_path) == 0
     model = zoo.create_model(tmp_path)
     assert same_weights(model, timm.create_model("resnet18.a1_in1k", pretrained=True))
     assert "71.49%" in model.pretrained_cfg["description"]
@@ -131,6 +128,6 @@ def test_download_writes_a_folder_to_carry(real_hub, tmp_path):
         ([ROOT / "tests/models/saved_v1"], "on this machine already"),
     ],
 )
-def test_download_refuses_what_it_cannot_fetch(words, message):
-    with pytest.raises(zoo.InputError, match=message):
-        _run(download, *words)
+def test_download_refuses_what_it_cannot_fetch(words, message, capsys):
+    assert _run("download", *words) == 2
+    assert message in capsys.readouterr().err

@@ -113,7 +113,7 @@ def test_what_the_authors_search_adds_is_read(tmp_path):
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [
-        ("blocks", [{}] * 1_000_000, "blocks must have 1 to 500"),
+        ("blocks", [{}] * 1_000_000, "blocks must have at most 500"),
         ("blocks.1.mobile_inverted_conv.kernel_size", 4, r"blocks\[1\].mobile_inverted_conv.kernel_size must be odd"),
         ("blocks.1.mobile_inverted_conv.out_channels", 10**9, "out_channels must be"),
         ("blocks.1.mobile_inverted_conv.in_channels", 5, "in_channels must be 4"),

@@ -1,4 +1,4 @@
-"""Fetch pretrained weights ahead of time, for machines with no network."""
+"""`zoo download`: fills the caches."""
 
 import argparse
 from pathlib import Path
@@ -10,14 +10,6 @@ from zoo.pretrained.remote import Cache
 from zoo.pretrained.resolve import Source, resolve
 from zoo.pretrained.save import write_folder
 from zoo.pretrained.sources import is_remote, local_weights
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "names", nargs="+", metavar="NAME", help="a model's name, timm/NAME, a URL or hf-hub:owner/repo"
-    )
-    parser.add_argument("--output", metavar="FOLDER", help="also write the model as a folder that --model opens")
-    parser.add_argument("--force", action="store_true", help="fetch again what is in the cache")
 
 
 def _check(name: str, source: Source, args: argparse.Namespace) -> None:

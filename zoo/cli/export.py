@@ -1,4 +1,4 @@
-"""Takes networks for any budgets from a finished search, or writes a model as ONNX or for torch.export."""
+"""`zoo export`: writes a search's networks, or a model's files."""
 
 import argparse
 
@@ -9,23 +9,6 @@ from zoo.inference.saved import local_path
 from zoo.runs.folder import is_finished, is_run, locked
 from zoo.runs.summary import Run
 from zoo.settings import check
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s RUN [--target-ms X ...] [flags]\n       %(prog)s MODEL --onnx --torch-export [flags]"
-    parser.add_argument("source", metavar="RUN or MODEL", help="a run's folder, a saved model or a name")
-    parser.add_argument("--onnx", action="store_true", help="write ONNX files")
-    parser.add_argument("--torch-export", action="store_true", help="write .pt2 files, for torch.export.load")
-    parser.add_argument("--force", action="store_true", help="replace exports and files that exist")
-    search = parser.add_argument_group("for a search")
-    budgets = search.add_mutually_exclusive_group()
-    for flag, text in (("--target-ms", "latency budgets [a spread]"), ("--target-macs", "or in millions of MACs")):
-        budgets.add_argument(flag, nargs="+", action="extend", metavar="X", help=text)
-    search.add_argument("--data", metavar="SOURCE", help="the search's data, if it has moved")
-    search.add_argument("--device", metavar="NAME", help="auto, cpu or cuda [auto]")
-    model = parser.add_argument_group("for a model")
-    model.add_argument("--pretrained", action="store_true", help="a name's published weights")
-    model.add_argument("--output", metavar="FOLDER", help="where the files go [beside a saved model, else here]")
 
 
 def run(args: argparse.Namespace) -> None:

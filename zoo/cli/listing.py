@@ -1,4 +1,4 @@
-"""Print the models, their sizes and their pretrained weights."""
+"""`zoo list`: prints the models."""
 
 import argparse
 import math
@@ -12,18 +12,14 @@ from zoo.factory import create_model
 from zoo.models.supernet import Supernet
 from zoo.pretrained.catalog import PUBLISHED
 from zoo.registry import list_models
-from zoo.util.checks import show, suggest
+from zoo.util.checks import short_repr, suggest
 
 _COLUMNS = ("model", "input", "parameters", "MACs", "top-1", "licence", "weights")
 _NUMBERS = ("parameters", "MACs", "top-1")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("pattern", nargs="?", default="", help="a word in the name, or a pattern such as 'sd_*'")
-
-
 def count_macs(model: Any) -> int:
-    """Of one image in eval mode. An empty batch has every layer's shape, and computes nothing."""
+    """The multiply-adds of one image in eval mode. An empty batch has every layer's shape, and computes nothing."""
     counts = []
 
     def count(layer: Any, _inputs: object, output: Tensor) -> None:
@@ -53,11 +49,11 @@ def _row(name: str) -> tuple[str, ...]:
 
 def run(args: argparse.Namespace) -> None:
     if not (names := list_models(args.pattern)):
-        raise InputError(f"no model matches {show(args.pattern)}{suggest(args.pattern, list_models())}")
+        raise InputError(f"no model matches {short_repr(args.pattern)}{suggest(args.pattern, list_models())}")
     rows = [_COLUMNS, *map(_row, names)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = zip(_COLUMNS, row, widths, strict=True)
         print("  ".join(cell.rjust(w) if title in _NUMBERS else cell.ljust(w) for title, cell, w in cells).rstrip())
-    print("\nMACs are for one image in eval mode; the supernet's run from its cheapest path to its dearest.")
+    print("\nMACs are for one image in eval mode; the supernet's run from its cheapest path to its most expensive.")
     print("top-1 is the publisher's ImageNet-1k accuracy. Any timm model is also a model, as timm/NAME.")

@@ -19,11 +19,11 @@ from zoo.data.named import NAMES, read_named, read_sample
 from zoo.data.shards import expand, read_shards
 from zoo.data.stores import MemoryStore, Store
 from zoo.errors import InputError
+from zoo.util.checks import MAX_IMAGE_SIZE, check_int
 from zoo.util.console import printable
 
 T = TypeVar("T")
 LARGE = 224
-MAX_IMAGE_SIZE = 4096
 PROBED_FILES = 256
 
 
@@ -42,8 +42,8 @@ def load_data(
     """
     if channels not in (None, 1, 3):
         raise InputError(f"images can be read with 1 channel (grey) or 3 (colour), not {channels}.")
-    if image_size is not None and not 1 <= image_size <= MAX_IMAGE_SIZE:
-        raise InputError(f"--image-size must be from 1 to {MAX_IMAGE_SIZE}, and is {image_size}.")
+    if image_size is not None:
+        check_int("--image-size", image_size, 1, MAX_IMAGE_SIZE)
     with _reading(source):
         found = _read("sample" if source is None else os.fspath(source), skip_corrupt)
         if len(found.classes) < 2:

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from zoo.data.cache import locate
 from zoo.data.dataset import Source
-from zoo.data.download import locate
 from zoo.data.stores import MemoryStore
 from zoo.errors import InputError
 

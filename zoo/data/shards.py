@@ -16,9 +16,9 @@ from zoo.data.listing import SPLIT_NAMES
 from zoo.data.stores import Names, ShardStore, canonical, no_images
 from zoo.data.tar_index import index_shard
 from zoo.errors import InputError
+from zoo.util.checks import MAX_CLASSES
 
 MAX_SHARDS = 100_000
-MAX_CLASSES = 1_000_000
 
 
 def is_shard_name(name: str) -> bool:
@@ -101,11 +101,11 @@ def _index(
     names, offsets, sizes, labels, ends = Names(), array("q"), array("q"), array("q"), array("q")
     seen: dict[str, int] = {}
     for shard in shards:
-        entries, whole = index_shard(shard)
-        if not whole and not skip_corrupt:
+        entries, intact = index_shard(shard)
+        if not intact and not skip_corrupt:
             advice = "Copy it again, or pass --skip-corrupt to use what can be read."
             raise InputError(f"{shard} is cut short or is no tar file: {len(entries):,} images were found. {advice}")
-        if not whole:
+        if not intact:
             notes.append(f"{shard} is damaged: using its first {len(entries):,} images.")
         unlabelled = 0
         for entry in entries:
@@ -131,7 +131,7 @@ def _index(
 def _normal(label: str | None) -> str:
     if label is None or label == "-1":  # the usual mark of an unlabelled test image
         return ""
-    return str(int(label)) if _is_number(label) else canonical(label.encode(errors="replace").decode())
+    return str(int(label)) if _is_number(label) else canonical(label.encode(errors="backslashreplace").decode())
 
 
 def _is_number(label: str) -> bool:

@@ -5,16 +5,16 @@ import hashlib
 import json
 import os
 import tarfile
-import tempfile
-from pathlib import Path
 from typing import IO, NamedTuple
 
 from zoo.data.cache import cache_folder
 from zoo.data.decode import is_image_name
 from zoo.data.listing import is_hidden
 from zoo.errors import InputError
+from zoo.util.files import atomic_write
+from zoo.util.text import decode
 
-VERSION = 1
+VERSION = 2
 MAX_LABEL_BYTES = 2**20
 MIN_CACHED_BYTES = 16 * 2**20
 _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def index_shard(path: str) -> tuple[list[Entry], bool]:
-    """The shard's images in order, and whether it is whole. Large shards are scanned once and not on every restart."""
+    """The shard's images in order, and whether it is intact. Large shards are scanned once and not on every restart."""
     stat = os.stat(path)
     if stat.st_size < MIN_CACHED_BYTES:
         return _scan(path)
@@ -39,26 +39,19 @@ def index_shard(path: str) -> tuple[list[Entry], bool]:
         saved = json.loads(cached.read_bytes())
         if saved["stamp"] == stamp:
             return [Entry(*entry) for entry in saved["entries"]], True
-    entries, whole = _scan(path)
-    if whole:
-        with contextlib.suppress(OSError):  # a read-only or full cache costs only time
-            _write(cached, json.dumps({"stamp": stamp, "entries": entries}))
-    return entries, whole
-
-
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # other ranks write the same file at once
-        draft = Path(folder, path.name)
-        draft.write_text(text)
-        draft.replace(path)
+    entries, intact = _scan(path)
+    if intact:
+        with contextlib.suppress(InputError):  # a read-only or full cache costs only time
+            atomic_write(cached, json.dumps({"stamp": stamp, "entries": entries}))
+    return entries, intact
 
 
 def _scan(path: str) -> tuple[list[Entry], bool]:
     images: dict[str, tuple[str, int, int]] = {}
     labels: dict[str, str] = {}
+    undecodable: dict[str, str] = {}
     with open(path, "rb") as file:
-        members, whole = _members(file, path)
+        members, intact = _members(file, path)
         for name, offset, size in members:
             # A sample is the members whose names agree up to the first dot of the last part.
             folder, _, base = name.rpartition("/")
@@ -71,11 +64,16 @@ def _scan(path: str) -> tuple[list[Entry], bool]:
                     images[key] = (name, offset, size)
             elif extension in ("cls", "cls.txt", "json") and size <= MAX_LABEL_BYTES:
                 file.seek(offset)
-                label = _label(file.read(size), extension)
+                try:
+                    label = _label(decode(file.read(size)).strip(), extension)
+                except UnicodeDecodeError:
+                    label, undecodable[key] = None, name
                 if label is not None and (extension != "json" or key not in labels):
                     labels[key] = label
+    for key in sorted(undecodable.keys() & images.keys() - labels.keys()):
+        raise InputError(f"the label {path}:{undecodable[key]} cannot be decoded as text. Write labels as UTF-8.")
     entries = [Entry(*image, labels.get(key)) for key, image in images.items()]
-    return [entry for entry in entries if whole or entry.label is not None], whole
+    return [entry for entry in entries if intact or entry.label is not None], intact
 
 
 def _members(file: IO[bytes], path: str) -> tuple[list[tuple[str, int, int]], bool]:
@@ -103,8 +101,7 @@ def _members(file: IO[bytes], path: str) -> tuple[list[tuple[str, int, int]], bo
         return members, False
 
 
-def _label(content: bytes, extension: str) -> str | None:
-    text = content.decode("utf-8-sig", "replace").strip()
+def _label(text: str, extension: str) -> str | None:
     if extension != "json":
         return text or None
     try:

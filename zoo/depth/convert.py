@@ -8,7 +8,7 @@ import router
 from zoo.depth.forward import BranchScale, check_patchable, offer_checkpointing, patch
 from zoo.depth.rules import Rule, drop_path_slots, likely_blocks, rule_for, split_blocks, type_name
 from zoo.errors import InputError
-from zoo.util.checks import rate, survivals
+from zoo.util.checks import check_rate, survivals
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -46,7 +46,7 @@ def add_stochastic_depth(model: Model, drop_rate: float, *, seed: int | None = N
         raise InputError(f"add_stochastic_depth takes an nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise InputError("call add_stochastic_depth on the model before wrapping it in DistributedDataParallel")
-    drop_rate = rate("drop_rate", drop_rate)
+    drop_rate = check_rate("drop_rate", drop_rate)
     blocks = skippable_blocks(model)
     for (block, rule), survival in zip(blocks, survivals(drop_rate, len(blocks)), strict=True):
         for holder, name in drop_path_slots(block, rule.drop_paths):

@@ -7,17 +7,17 @@ import torch
 
 from zoo.latency.calibration import calibrate
 from zoo.latency.keys import key_of, places
-from zoo.latency.measuring import MAX_SECONDS, random_batch
+from zoo.latency.measuring import MAX_SECONDS, inputs_for, keep_scale, private_randomness, random_batch, step_for
 from zoo.latency.setups import Setup, hardware
 from zoo.latency.statistic import summarise
-from zoo.latency.steps import inputs_for, keep_scale, private_randomness, step_for
 from zoo.latency.table import Table
 from zoo.latency.timing import Chain, Step, interleave
 from zoo.models.architecture import Architecture
 from zoo.models.layers import Layer, layers_of
+from zoo.models.mbconv import build_layer
 from zoo.models.network import Network
 from zoo.models.space import Space, open_space
-from zoo.util.checks import MAX_IMAGE_SIZE, channel_count, class_count, number, whole
+from zoo.util.checks import MAX_IMAGE_SIZE, channel_count, check_int, check_number, class_count
 
 CALIBRATION_NETWORKS = 16
 DEFAULT_SECONDS = 6.0
@@ -31,15 +31,14 @@ def calibration_networks(space: Space) -> list[Architecture]:
         path = []
         for slot in space.slots:
             zero = None in slot.candidates and draws.random() < zero_rate
-            ways = [way for way, block in enumerate(slot.candidates) if (block is None) == zero]
-            path.append(draws.choice(ways))
+            path.append(draws.choice([i for i, block in enumerate(slot.candidates) if (block is None) == zero]))
         networks.append(space.architecture(path))
     return networks
 
 
 def _layer_step(layer: Layer, setup: Setup) -> tuple[str, Step]:
     example = torch.empty(setup.batch_size, layer.in_width, layer.in_size, layer.in_size, device="meta")
-    return key_of(layer), step_for(keep_scale(layer.build()), [example], setup, chained=True)
+    return key_of(layer), step_for(keep_scale(build_layer(layer)), [example], setup, chained=True)
 
 
 def profile(
@@ -57,8 +56,8 @@ def profile(
     So layers are timed where they stand, in random paths that between them hold every candidate once a round. The
     whole networks for the calibration run in the same rounds.
     """
-    space, setup, seconds = open_space(space), setup or Setup(), number("seconds", seconds, 0, MAX_SECONDS)
-    image_size = whole("image_size", image_size, 1, MAX_IMAGE_SIZE)
+    space, setup, seconds = open_space(space), setup or Setup(), check_number("seconds", seconds, 0, MAX_SECONDS)
+    image_size = check_int("image_size", image_size, 1, MAX_IMAGE_SIZE)
     in_chans, num_classes, machine = channel_count(in_chans), class_count(num_classes), hardware(setup)
     batch = random_batch(setup.batch_size, (in_chans, image_size, image_size))
     inputs, architectures = inputs_for([batch], setup), calibration_networks(space)
@@ -73,7 +72,7 @@ def profile(
 
     def round_of(order: random.Random) -> list[Chain]:
         shuffled = [order.sample(row, len(row)) for row in rows]
-        paths = [[row[way % len(row)] for row in shuffled] for way in range(max(map(len, rows)))]
+        paths = [[row[turn % len(row)] for row in shuffled] for turn in range(max(map(len, rows)))]
         return [*wholes, *((inputs[0], path) for path in paths)]
 
     results = summarise(interleave(round_of, setup, seconds))

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zoo.errors import InputError
+from zoo.errors import InputError, naming
 from zoo.latency.keys import key_of
-from zoo.latency.stored import milliseconds
-from zoo.latency.table import MAX_MS, Entry, Table
+from zoo.latency.table import MAX_MS, Entry, Ms, Table
 from zoo.models.architecture import Block
 from zoo.models.layers import Layer
 from zoo.models.published import PROXYLESS_FILES
-from zoo.util.checks import show
+from zoo.util.checks import short_repr
 from zoo.util.download import fetch
+from zoo.util.schema import validate
+from zoo.util.text import unique_keys
 
 PUBLISHED_NAMES = ("mobile", "mobile_trim")
 PUBLISHED_URL = f"{PROXYLESS_FILES}/mobile_trim.yaml"
@@ -47,10 +48,8 @@ def _layer(name: Any) -> Layer:
         layer = Layer("stem", in_size, in_width, width, 3, -(-in_size // size))
     elif kind == "expanded_conv":
         stride, skip = int(match["stride"]), match["skip"] == "1"
-        try:
+        with naming(name):
             block = Block(int(match["kernel"]), float(match["expand"]), width, stride, residual=skip)
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from None
         layer = Layer.of_block(block, in_size, in_width, "")
     else:
         layer = Layer("head" if kind == "conv_1" else "classifier", in_size, in_width, width)
@@ -62,17 +61,13 @@ def _layer(name: Any) -> Layer:
 def _entry(name: str, value: Any) -> Entry:
     given = {str(key).lower(): part for key, part in value.items()} if isinstance(value, Mapping) else {}
     if "mean" not in given:
-        raise InputError(f"{name} must have a 'mean:' line under it, not {show(value)}")
-    mean, variance = milliseconds(name, given["mean"]), given.get("var")
+        raise InputError(f"{name} must have a 'mean:' line under it, not {short_repr(value)}")
+    mean, variance = validate(Ms, given["mean"], f"the time of {name}"), given.get("var")
     if isinstance(variance, int | float) and 0 <= variance < MAX_MS and mean > 1e-4:  # It prices nothing.
         return Entry(mean, math.sqrt(variance) / mean)
     return Entry(mean)
 
 
 def read_authors(values: Mapping[Any, Any]) -> Table:
-    entries: dict[str, Entry] = {}
-    for name, value in values.items():
-        if (key := key_of(_layer(name))) in entries:
-            raise InputError(f"{name} is given twice")
-        entries[key] = _entry(name, value)
-    return Table("authors", entries)
+    pairs = ((key_of(_layer(name)), _entry(name, value)) for name, value in values.items())
+    return Table("authors", unique_keys(pairs))

@@ -5,46 +5,38 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Literal
 
 import torch
+from pydantic import BeforeValidator, ConfigDict
 
 from zoo.errors import InputError
 from zoo.latency.onnx_export import import_extra
-from zoo.util.checks import show, whole
+from zoo.util.checks import short_repr
+from zoo.util.schema import Int, validate_fields, within
 
-RUNTIMES = ("torch", "onnxruntime")
 GPU_BATCH = 64  # At batch 1 a GPU waits for the host, and every candidate costs the same.
-MAX_BATCH = 65536
-MAX_THREADS = 1024
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Setup:
-    """Times are for one whole batch. The default batch is 1 on the CPU and 64 on other devices."""
+    """How something is timed. Times are for one whole batch: by default of 1 on the CPU and 64 on other devices."""
 
-    device: str
-    runtime: str
-    batch_size: int
-    threads: int
+    __pydantic_config__ = ConfigDict(extra="forbid")
 
-    def __init__(
-        self,
-        device: str | torch.device = "cpu",
-        runtime: str = "torch",
-        batch_size: int | None = None,
-        threads: int = 1,
-    ) -> None:
-        device = str(device)
-        if not re.fullmatch(r"cpu|(cuda|mps|xpu)(:\d{1,2})?", device):
-            raise InputError(f"device must be cpu, cuda, cuda:N, mps or xpu, not {show(device)}")
-        if runtime not in RUNTIMES:
-            raise InputError(f"runtime must be {' or '.join(RUNTIMES)}, not {show(runtime)}")
-        if runtime == "onnxruntime" and device != "cpu":
-            raise InputError(f"ONNX Runtime is timed on the CPU only, not on {device}; for that, fill in a CSV table")
-        if batch_size is None:
-            batch_size = 1 if device == "cpu" else GPU_BATCH
-        batch_size, threads = whole("batch_size", batch_size, 1, MAX_BATCH), whole("threads", threads, 1, MAX_THREADS)
-        vars(self).update(device=device, runtime=runtime, batch_size=batch_size, threads=threads)
+    device: Annotated[str, BeforeValidator(str)] = "cpu"
+    runtime: Literal["torch", "onnxruntime"] = "torch"
+    batch_size: Annotated[Int, within(1, 65536)] = None  # type: ignore[assignment]
+    threads: Annotated[Int, within(1, 1024)] = 1
+
+    def __post_init__(self) -> None:
+        if self.batch_size is None:
+            vars(self)["batch_size"] = 1 if str(self.device) == "cpu" else GPU_BATCH
+        validate_fields(self)
+        if not re.fullmatch(r"cpu|(cuda|mps|xpu)(:\d{1,2})?", self.device):
+            raise InputError(f"device must be cpu, cuda, cuda:N, mps or xpu, not {short_repr(self.device)}")
+        if self.runtime == "onnxruntime" and self.device != "cpu":
+            raise InputError(f"ONNX Runtime is timed on the CPU only; for {self.device}, fill in a CSV table")
 
     def __str__(self) -> str:
         threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
@@ -52,7 +44,7 @@ class Setup:
 
 
 def usable_device(setup: Setup) -> torch.device:
-    """Checked here and not in `Setup`, because a table measured on a GPU must open on a machine with none."""
+    """The setup's device. Checked here and not in `Setup`, because a table measured on a GPU must open anywhere."""
     device = torch.device(setup.device)
     if device.type != "cpu":
         backend = torch.get_device_module(device)
@@ -70,7 +62,7 @@ def _processor() -> str:
 
 
 def hardware(setup: Setup) -> dict[str, str]:
-    """Nothing that names the machine or its user: tables travel inside shared models."""
+    """What a table records of this machine. Nothing names it or its user: tables travel inside shared models."""
     device = usable_device(setup)
     found = {"cpu": _processor(), "system": f"{platform.system()} {platform.machine()}"}
     found[setup.runtime] = str((torch if setup.runtime == "torch" else import_extra(setup.runtime)).__version__)

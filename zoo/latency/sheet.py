@@ -1,94 +1,102 @@
-"""Reads a CSV table that someone filled in, however their spreadsheet saved it."""
+"""Reads a CSV latency table that someone filled in, with numbers as spreadsheets in any country write them."""
 
-import csv
-import io
 import re
-from dataclasses import dataclass
-from itertools import islice
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 
 from zoo.errors import InputError
-from zoo.latency.cells import clean, read_times
 from zoo.latency.keys import is_key
-from zoo.latency.stored import check_version
-from zoo.latency.table import Entry, Table
-from zoo.util.checks import one_line
+from zoo.latency.table import VERSION, Entry, Ms, Table
+from zoo.util.checks import short_repr
+from zoo.util.schema import check_version, validate
+from zoo.util.spreadsheet import Sheet, clean, parse_sheet
+from zoo.util.text import read_text, unique_keys
 
-DELIMITERS = ",;\t|"
-MAX_TITLE_ROWS = 100
 _TIME = re.compile(r"((latency|time)( in)? ?)?(ms|milliseconds)|latency")
 _LAYER_LIKE = re.compile(r"(stem|block|head|classifier)\W?\d|.*\dx\d+x\d")
+_AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}")
+_PLAIN = re.compile(r"[-+]?(\d+|(?=[.,]\d))(?:(?P<mark>[.,])\d*)?(e[-+]?\d+)?|[-+]?(nan|inf|infinity)")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?P<group>[.,' ])\d{3}((?P=group)\d{3})*(?:(?!(?P=group))(?P<mark>[.,])\d+)?")
 
 
-@dataclass(frozen=True)
-class Sheet:
-    """`rows` holds each layer's line number, name, and cleaned time cell."""
-
-    delimiter: str
-    rows: list[tuple[int, str, str]]
-
-
-def _columns(cells: list[str]) -> dict[str, list[int]]:
-    columns: dict[str, list[int]] = {}
-    for index, cell in enumerate(cells[:1000]):
-        name = " ".join(re.sub(r"[\W_]", " ", clean(cell[:100])).split())
-        columns.setdefault("ms" if _TIME.fullmatch(name) else name, []).append(index)
-    return columns
+def _read(entry: str, text: str) -> tuple[float, str | None]:
+    """The number, and its decimal mark. An ambiguous number is read as a decimal."""
+    if match := _PLAIN.fullmatch(text):
+        return float(text.replace(",", ".")), match["mark"]
+    if match := _GROUPED.fullmatch(text):
+        return float(text.replace(match["group"], "").replace(",", ".")), match["mark"]
+    if not text:
+        raise InputError(f"{entry} has no time; fill in its ms cell")
+    raise InputError(f"the time of {entry} must be a number of milliseconds, not {short_repr(text)}")
 
 
-def _is_header(cells: list[str]) -> bool:
-    return {"layer", "ms"} <= _columns(cells).keys()
+def _read_times(cells: Mapping[str, str], delimiter: str) -> list[float]:
+    """A column's numbers. `cells` maps what to call an entry in an error to its cleaned cell.
+
+    1,234 and 1.234 can each be a decimal or a thousand. The column's other numbers must say which.
+    """
+    texts = {entry: text.removesuffix("ms").strip() for entry, text in cells.items()}
+    read = {entry: _read(entry, text) for entry, text in texts.items()}
+    times = [validate(Ms, value, f"the time of {entry}") for entry, (value, _) in read.items()]
+    doubts = {entry: match[1] for entry, text in texts.items() if (match := _AMBIGUOUS.fullmatch(text))}
+    marks = {mark for entry, (_, mark) in read.items() if mark and entry not in doubts}
+    if not marks and delimiter != ";" and "," not in doubts.values():
+        marks = {"."}  # A plain CSV file.
+    for entry, mark in doubts.items():
+        if marks == {mark}:
+            continue
+        text = texts[entry]
+        if len(doubts) == len(texts) > 2 and len(set(doubts.values())) == 1:  # Or every layer takes over a second.
+            warnings.warn(f"every time is written like {text}: read as {read[entry][0]:g} ms", stacklevel=2)
+            break
+        raise InputError(
+            f"the time of {entry}, {text}, is ambiguous, and the other rows do not settle it. "
+            f"Write {text}0 for a decimal, or {text.replace(mark, '')} for a whole number"
+        )
+    return times
 
 
-def _find_header(text: str) -> tuple[int, str] | None:
-    """Line by line, so that a stray quote in a title cannot swallow the header."""
-    for number, line in enumerate(islice(io.StringIO(text), MAX_TITLE_ROWS)):
-        for delimiter in DELIMITERS:
-            if _is_header(next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])):
-                return number, delimiter
-    return None
+def _column(sheet: Sheet, name: str, is_it: Callable[[str], object]) -> int:
+    found = [index for index, heading in enumerate(sheet.header) if is_it(heading)]
+    if len(found) > 1:
+        raise InputError(f"the header has {len(found)} columns for {name}; keep one")
+    return found[0]
 
 
-def parse_sheet(text: str) -> Sheet | None:
-    """None if the text has no header row."""
-    if (found := _find_header(text)) is None:
-        return None
-    skipped, delimiter = found
-    reader = csv.reader(islice(io.StringIO(text), skipped, None), delimiter=delimiter, skipinitialspace=True)
-    try:
-        (_, header), *lines = [(skipped + reader.line_num, cells) for cells in reader if any(cells)]
-    except csv.Error as error:
-        raise InputError(f"line {skipped + reader.line_num} is not CSV: {one_line(error)}") from None
-    columns = _columns(header)
-    for name in ("layer", "ms"):
-        if len(columns[name]) > 1:
-            raise InputError(f"line {skipped + 1} has {len(columns[name])} columns for {name}; keep one")
-    named = {index for name, indices in columns.items() if name and name != "file" for index in indices}
-    layer, ms, rows = columns["layer"][0], columns["ms"][0], []
-    for line, raw in lines:
+def _layer_rows(sheet: Sheet) -> Iterator[tuple[int, str, str]]:
+    """Each layer's line number, name and cleaned time cell."""
+    layer, ms = _column(sheet, "layer", "layer".__eq__), _column(sheet, "ms", _TIME.fullmatch)
+    named = {index for index, heading in enumerate(sheet.header) if heading not in ("", "file")}
+    for line, raw in sheet.rows:
         cells = dict(enumerate(map(clean, raw[:1000])))
         key, time = cells.get(layer, "").removesuffix(".onnx"), cells.get(ms, "")
+        if not is_key(key) and not (time and _LAYER_LIKE.match(key[:100])):
+            continue  # A note, a total or the header again. If it was meant as a layer, that layer is missed later.
+        if "\ufffd" in key + time:
+            raise InputError(f"line {line} cannot be decoded as text; save the sheet as CSV in UTF-8")
         if not is_key(key):
-            if not _LAYER_LIKE.match(key[:100]) or not time:
-                continue  # A note, a total or the header again. If it was meant as a layer, that layer is missed later.
             raise InputError(f"line {line}: {key[:100]!r} is not a layer's name, such as block-112x112x16-k5e3c32s2")
-        spilled = ms + 1 not in named or len(raw) > len(header)
-        if delimiter == "," and spilled and time.isdigit() and cells.get(ms + 1, "")[:1].isdigit():
+        spilled = ms + 1 not in named or len(raw) > len(sheet.header)
+        if sheet.delimiter == "," and spilled and time.isdigit() and cells.get(ms + 1, "")[:1].isdigit():
             raise InputError(
                 f"the time of {key} (line {line}) is split by a comma: {time},{cells[ms + 1]}. Use a decimal point"
             )
-        for index in columns.get("version", []):
-            if match := re.fullmatch(r"v?(\d{1,6})", cells.get(index, "")):
-                check_version(int(match[1]))
-        rows.append((line, key, time))
-    return Sheet(delimiter, rows)
+        if version := re.fullmatch(
+            r"v?(\d{1,6})", dict(zip(sheet.header, cells.values(), strict=False)).get("version", "")
+        ):
+            check_version(version[1], VERSION)
+        yield line, key, time
 
 
-def read_sheet(sheet: Sheet) -> Table:
-    if not sheet.rows:
+def read_times_sheet(path: Path) -> Table | None:
+    """The table in a CSV file. None if the file has no header with the columns layer and ms."""
+    # Names and times are ASCII, so a spreadsheet's own code page can only spoil the notes, which nobody reads.
+    text = read_text(path, errors="replace")
+    if not (sheet := parse_sheet(text, lambda header: "layer" in header and any(map(_TIME.fullmatch, header)))):
+        return None
+    if not (rows := list(_layer_rows(sheet))):
         raise InputError("it has a header, but no layers; `zoo profile --template` writes their rows")
-    times = read_times({f"{key} (line {line})": time for line, key, time in sheet.rows}, sheet.delimiter)
-    first: dict[str, tuple[int, float]] = {}
-    for (line, key, _), time in zip(sheet.rows, times, strict=True):
-        if first.setdefault(key, (line, time))[1] != time:
-            raise InputError(f"{key} has two different times, on lines {first[key][0]} and {line}; keep one")
-    return Table("csv", {key: Entry(time) for key, (_, time) in first.items()})
+    times = _read_times({f"{key} (line {line})": time for line, key, time in rows}, sheet.delimiter)
+    once = unique_keys((key, time) for (_, key, _), time in zip(rows, times, strict=True))
+    return Table("csv", {key: Entry(time) for key, time in once.items()})

@@ -3,27 +3,31 @@
 import json
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
+from itertools import filterfalse
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import ConfigDict
 
 from zoo.errors import InputError
-from zoo.latency.keys import distinct_layers, input_side, key_of
+from zoo.latency.keys import distinct_layers, input_side, is_key, key_of
 from zoo.latency.setups import Setup
 from zoo.models.layers import Layer
 from zoo.models.space import SPACES, Space
-from zoo.util.files import write_whole
+from zoo.util.files import atomic_write
+from zoo.util.schema import Amount, Count, Float, Schema, check_version, validate, within
 
 FORMAT = "dynamic-zoo latency table"
 VERSION = 1
-ORIGINS = ("profile", "authors", "csv", "macs")
 MAX_MS = 1e9
+Ms = Annotated[Float, within(0, MAX_MS)]
 
 
 class Entry(NamedTuple):
-    """The time before calibration, and how much its repeats varied, as a share of it."""
+    """A layer's time before calibration, and how much its repeats varied, as a share of it."""
 
     ms: float
     spread: float | None = None
@@ -31,21 +35,23 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Calibration:
-    """A network takes `overhead`, plus `scale * ms + per_layer` for each layer.
+    """From layers' times to a network's: it takes `overhead`, plus `scale * ms + per_layer` for each layer.
 
     `error` is the mean relative error on the `networks` that it was fitted to, each left out of the fit in turn.
     """
 
-    scale: float = 1.0
-    per_layer: float = 0.0
-    overhead: float = 0.0
-    networks: int = 0
-    error: float | None = None
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    scale: Annotated[Float, within(1e-6, 1e6)] = 1.0
+    per_layer: Annotated[Float, within(-MAX_MS, MAX_MS)] = 0.0
+    overhead: Annotated[Float, within(-MAX_MS, MAX_MS)] = 0.0
+    networks: Count = 0
+    error: Amount | None = None
 
 
 @dataclass(frozen=True)
 class Table:
-    """Made by `profile` or `open_table`. `name` is for messages only, and is not stored."""
+    """Layers' times, by name. Made by `profile` or `open_table`. `name` is for messages only, and is not stored."""
 
     origin: str
     entries: dict[str, Entry] = field(default_factory=dict, repr=False)
@@ -70,7 +76,7 @@ class Table:
 
     def price(self, layer: Layer) -> float:
         if self.origin == "macs":
-            return layer.macs / 1e6
+            return layer.mmacs
         if (entry := self.entries.get(key_of(layer))) is None:
             raise self._missing(layer, _flags_from(layer))
         return max(0.0, self.calibration.scale * entry.ms + self.calibration.per_layer)
@@ -114,17 +120,50 @@ class Table:
         }
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        return write_whole(path, (json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n").encode())
+        return atomic_write(path, (json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n").encode())
+
+
+class _StoredEntry(Schema, extra="forbid"):
+    ms: Ms
+    spread: Amount | None = None
+
+
+class _Stored(Schema, extra="forbid"):
+    format: str
+    version: int
+    origin: Literal["profile", "authors", "csv", "macs"]
+    unit: str
+    setup: Setup | None = None
+    hardware: dict[str, str]
+    calibration: Calibration
+    entries: dict[str, _StoredEntry]
+
+
+def read_stored(values: Mapping[Any, Any]) -> Table:
+    """The table of which `values` are the `to_dict()`."""
+    if values.get("format") != FORMAT:
+        raise InputError(f'it is not a latency table: one that `zoo profile` wrote has "format": "{FORMAT}"')
+    check_version(values.get("version"), VERSION)
+    stored = validate(_Stored, dict(values))
+    for key in filterfalse(is_key, stored.entries):
+        raise InputError(f"{key!r:.100} is not the name of a layer, such as block-112x112x16-k5e3c32s2")
+    entries = {key: Entry(entry.ms, entry.spread) for key, entry in stored.entries.items()}
+    table = Table(stored.origin, entries, stored.calibration, stored.setup, stored.hardware)
+    if stored.unit != table.unit:
+        raise InputError(f"unit must be {table.unit}, not {stored.unit!r:.100}")
+    if not entries and table.origin != "macs":
+        raise InputError("it has no entries")
+    return table
 
 
 def _flags_from(layer: Layer) -> str:
-    """One layer tells little of its network: capitals stand for the rest."""
+    """The flags of `zoo profile` that one layer shows. Capitals stand for the rest."""
     size, channels = (layer.in_size, layer.in_width) if layer.kind == "stem" else ("SIZE", "CHANNELS")
     classes = layer.width if layer.kind == "classifier" else "CLASSES"
     return f"--image-size {size} --in-chans {channels} --num-classes {classes} --space SPACE"
 
 
 def _space_argument(space: Space) -> str:
-    """Its name, or the space itself: which file it came from is not known here."""
+    """A value for --space: its name, or the space as text, since which file it came from is not known here."""
     own = {key.name: value for key in fields(space) if (value := getattr(space, key.name)) != key.default}
     return next((name for name, known in SPACES.items() if known == space), None) or shlex.quote(json.dumps(own))

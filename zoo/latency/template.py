@@ -7,12 +7,13 @@ from pathlib import Path
 
 from zoo.errors import InputError
 from zoo.latency.keys import distinct_layers
+from zoo.latency.measuring import keep_scale, private_randomness
 from zoo.latency.onnx_export import import_extra, own_onnx
-from zoo.latency.steps import keep_scale, private_randomness
 from zoo.latency.table import VERSION
 from zoo.models.layers import Layer
+from zoo.models.mbconv import build_layer
 from zoo.models.space import Space
-from zoo.util.files import write_whole
+from zoo.util.files import atomic_write
 
 SHEET_NAME = "latency.csv"
 
@@ -57,7 +58,7 @@ def write_template(
     layers = distinct_layers(space, image_size, in_chans, num_classes)
     with private_randomness():
         for key, layer in layers.items():
-            model = own_onnx(keep_scale(layer.build()), [batch_size, layer.in_width, layer.in_size, layer.in_size])
+            model = own_onnx(keep_scale(build_layer(layer)), [batch_size, layer.in_width, layer.in_size, layer.in_size])
             assert model is not None
-            write_whole(path.parent / "layers" / f"{key}.onnx", model)
-    return write_whole(path, _sheet(layers)), len(layers)
+            atomic_write(path.parent / "layers" / f"{key}.onnx", model)
+    return atomic_write(path, _sheet(layers)), len(layers)

@@ -6,9 +6,13 @@ stem32s2 k3e1c16s1 k5e3c32s2 k3e3c32s1 zero k7e6c320s2 head1280
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Annotated
 
-from zoo.errors import InputError
-from zoo.util.checks import number, parameter_count, show, whole
+from pydantic import AfterValidator, InstanceOf
+
+from zoo.errors import InputError, naming
+from zoo.util.checks import check_int, parameter_count, short_repr
+from zoo.util.schema import Float, Int, entries, validate_fields, within
 
 MAX_BLOCKS = 500
 MAX_WIDTH = 8192
@@ -21,15 +25,17 @@ _STEM = re.compile(r"stem(\d{1,9})(?:s(\d{1,9}))?(?:k(\d{1,9}))?")
 _HEAD = re.compile(r"head(\d{1,9})")
 
 
-def odd_kernel(field: str, value: object) -> int:
-    if (kernel := whole(field, value, 1, MAX_KERNEL)) % 2 == 0:
-        raise InputError(f"{field} must be odd, not {kernel}")
+def _odd(kernel: int) -> int:
+    if kernel % 2 == 0:
+        raise InputError(f"must be odd, not {kernel}")
     return kernel
 
 
-def _store(frozen: object, **values: object) -> None:
-    for name, value in values.items():
-        object.__setattr__(frozen, name, value)
+Width = Annotated[Int, within(1, MAX_WIDTH)]
+MidWidth = Annotated[Int, within(1, MAX_WIDTH * MAX_EXPANSION)]
+Stride = Annotated[Int, within(1, MAX_STRIDE)]
+Kernel = Annotated[Int, within(1, MAX_KERNEL), AfterValidator(_odd)]
+Expansion = Annotated[Float, within(1, MAX_EXPANSION), AfterValidator(lambda x: x if x % 1 else int(x))]
 
 
 @dataclass(frozen=True)
@@ -40,23 +46,15 @@ class Block:
     otherwise has wherever its shape is unchanged.
     """
 
-    kernel: int
-    expansion: float
-    width: int
-    stride: int = 1
-    mid: int | None = None
+    kernel: Kernel
+    expansion: Expansion
+    width: Width
+    stride: Stride = 1
+    mid: MidWidth | None = None
     residual: bool = True
 
     def __post_init__(self) -> None:
-        expansion = number("expansion", self.expansion, 1, MAX_EXPANSION)
-        _store(
-            self,
-            kernel=odd_kernel("kernel", self.kernel),
-            expansion=expansion if expansion % 1 else int(expansion),
-            width=whole("width", self.width, 1, MAX_WIDTH),
-            stride=whole("stride", self.stride, 1, MAX_STRIDE),
-            mid=None if self.mid is None else whole("mid", self.mid, 1, MAX_WIDTH * MAX_EXPANSION),
-        )
+        validate_fields(self)
         if self.mid is not None and self.expansion == 1:
             raise InputError("mid needs an expansion above 1: a block with expansion 1 has no expanding layer")
 
@@ -67,7 +65,9 @@ class Block:
     @classmethod
     def parse(cls, text: str) -> "Block":
         if not (match := _BLOCK.fullmatch(text)):
-            raise InputError(f"{show(text)} is not a block such as k5e3c32s2 (kernel, expansion, channels, stride)")
+            raise InputError(
+                f"{short_repr(text)} is not a block such as k5e3c32s2 (kernel, expansion, channels, stride)"
+            )
         kernel, expansion, width, stride, mid, plain = match.groups()
         return cls(int(kernel), float(expansion), int(width), int(stride or 1), int(mid) if mid else None, not plain)
 
@@ -86,29 +86,18 @@ class Architecture:
     but the ProxylessNAS files number their layers with them.
     """
 
-    stem: int
-    blocks: tuple[Block, ...]
-    head: int
-    stem_stride: int = 2
-    stem_kernel: int = 3
+    stem: Width
+    blocks: Annotated[tuple[InstanceOf[Block], ...], entries(1, MAX_BLOCKS)]
+    head: Width
+    stem_stride: Stride = 2
+    stem_kernel: Kernel = 3
     zeros: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        whole("the number of blocks", len(self.blocks), 1, MAX_BLOCKS)
-        places = whole("the number of blocks and zeros", len(self.blocks) + len(self.zeros), 1, MAX_BLOCKS)
-        if not all(isinstance(block, Block) for block in self.blocks):
-            raise InputError("blocks must be Block objects; Architecture.parse reads the text form")
-        if len(set(self.zeros)) < len(self.zeros):
-            raise InputError(f"zeros names a place twice: {show(self.zeros)}")
-        _store(
-            self,
-            stem=whole("stem", self.stem, 1, MAX_WIDTH),
-            blocks=tuple(self.blocks),
-            head=whole("head", self.head, 1, MAX_WIDTH),
-            stem_stride=whole("stem_stride", self.stem_stride, 1, MAX_STRIDE),
-            stem_kernel=odd_kernel("stem_kernel", self.stem_kernel),
-            zeros=tuple(sorted(whole("zeros", place, 0, places - 1) for place in self.zeros)),
-        )
+        validate_fields(self)
+        places = check_int("the number of blocks and zeros", len(self.blocks) + len(self.zeros), 1, MAX_BLOCKS)
+        if self.zeros != tuple(place for place in range(places) if place in self.zeros):
+            raise InputError(f"zeros must be rising places from 0 to {places - 1}, not {short_repr(self.zeros)}")
         parameter_count("the blocks", sum(b.mid_width(w) * (w + b.kernel**2 + b.width) for w, b in self.with_inputs()))
 
     def __str__(self) -> str:
@@ -119,17 +108,17 @@ class Architecture:
     def parse(cls, text: str) -> "Architecture":
         words = text.split() if isinstance(text, str) else []
         if len(words) < 3 or not (stem := _STEM.fullmatch(words[0])) or not (head := _HEAD.fullmatch(words[-1])):
-            raise InputError(f"{show(text)} is not an architecture such as 'stem32s2 k3e1c16s1 k5e3c32s2 head1280'")
-        whole("the number of blocks", len(words) - 2, 1, MAX_BLOCKS)
+            raise InputError(
+                f"{short_repr(text)} is not an architecture such as 'stem32s2 k3e1c16s1 k5e3c32s2 head1280'"
+            )
+        check_int("the number of blocks", len(words) - 2, 1, MAX_BLOCKS)
         blocks, zeros = [], []
         for place, word in enumerate(words[1:-1]):
             if word == "zero":
                 zeros.append(place)
-                continue
-            try:
-                blocks.append(Block.parse(word))
-            except InputError as error:
-                raise InputError(f"block {place}: {error}") from None
+            else:
+                with naming(f"block {place}"):
+                    blocks.append(Block.parse(word))
         return cls(int(stem[1]), tuple(blocks), int(head[1]), int(stem[2] or 2), int(stem[3] or 3), tuple(zeros))
 
     def with_inputs(self) -> Iterator[tuple[int, Block]]:

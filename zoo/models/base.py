@@ -8,10 +8,8 @@ from torch import Tensor, nn
 
 import router
 from zoo.errors import InputError
-from zoo.util.checks import channel_count, class_count, parameter_count, rate, show
-
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
+from zoo.models.published import IMAGENET_MEAN, IMAGENET_STD
+from zoo.util.checks import channel_count, check_rate, class_count, parameter_count, short_repr
 
 
 def per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
@@ -55,7 +53,7 @@ class BlockNetwork(nn.Module):
         self.blocks = nn.Sequential(*blocks)
         self.head = head
         self.global_pool = SelectAdaptivePool2d(pool_type="avg", flatten=True)
-        self.dropout = nn.Dropout(rate("dropout", dropout))
+        self.dropout = nn.Dropout(check_rate("dropout", dropout))
         self.reset_classifier(num_classes)
         self.pretrained_cfg: dict[str, Any] = {
             "input_size": (self.in_chans, 224, 224),
@@ -78,7 +76,7 @@ class BlockNetwork(nn.Module):
         if global_pool is not None:
             if global_pool not in ("avg", "max", "avgmax", "") or (num_classes and not global_pool):
                 raise InputError(
-                    f"global_pool must be avg, max, avgmax or, with no classes, ''; not {show(global_pool)}"
+                    f"global_pool must be avg, max, avgmax or, with no classes, ''; not {short_repr(global_pool)}"
                 )
             self.global_pool = SelectAdaptivePool2d(pool_type=global_pool, flatten=bool(global_pool))
         self.num_classes = num_classes

@@ -10,9 +10,6 @@ from zoo.models.base import BlockNetwork
 from zoo.util.checks import channel_count, survivals
 
 WIDTHS = (16, 32, 64)
-CIFAR_MEAN = (0.4914, 0.4822, 0.4465)
-CIFAR_STD = (0.2470, 0.2435, 0.2616)
-CIFAR_CFG = {"num_classes": 10, "input_size": (3, 32, 32), "mean": CIFAR_MEAN, "std": CIFAR_STD, "crop_pct": 1.0}
 
 
 class PoolAndPad(nn.Module):

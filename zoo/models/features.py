@@ -11,7 +11,7 @@ from router.gate_base import named_gates
 from zoo.depth.forward import offer_checkpointing
 from zoo.errors import InputError
 from zoo.models.base import BlockNetwork
-from zoo.util.checks import show, whole
+from zoo.util.checks import check_int, short_repr
 
 
 class BlockFeatures(FeatureListNet):
@@ -38,12 +38,14 @@ def _indices(out_indices: Any, count: int) -> tuple[int, ...]:
     if out_indices is None:
         return tuple(range(count))
     if isinstance(out_indices, int):  # timm's shorthand for the last few.
-        return tuple(range(count - whole("out_indices", out_indices, 1, count), count))
+        return tuple(range(count - check_int("out_indices", out_indices, 1, count), count))
     if not isinstance(out_indices, list | tuple) or not out_indices:
-        raise InputError(f"out_indices must list feature levels from 0 to {count - 1}, not {show(out_indices)}")
-    indices = tuple(whole("each of out_indices", index, -count, count - 1) % count for index in out_indices)
+        raise InputError(f"out_indices must list feature levels from 0 to {count - 1}, not {short_repr(out_indices)}")
+    indices = tuple(check_int("each of out_indices", index, -count, count - 1) % count for index in out_indices)
     if list(indices) != sorted(set(indices)):
-        raise InputError(f"out_indices must rise, as the maps are returned in that order; not {show(out_indices)}")
+        raise InputError(
+            f"out_indices must rise, as the maps are returned in that order; not {short_repr(out_indices)}"
+        )
     return indices
 
 

@@ -15,7 +15,8 @@ import router
 from zoo.depth import add_stochastic_depth
 from zoo.depth.forward import offer_checkpointing
 from zoo.errors import InputError
-from zoo.util.checks import one_line, parameter_count, rate, show, suggest
+from zoo.models.timm_terms import to_timm_terms
+from zoo.util.checks import check_rate, one_line, parameter_count, short_repr, suggest
 
 MAX_TENSORS = 5000
 MAX_OPTION = 65_536
@@ -35,7 +36,7 @@ def check_stored_options(options: dict[str, Any]) -> None:
             if isinstance(item, list | dict):
                 waiting.extend(item.values() if isinstance(item, dict) else item)
             elif isinstance(item, int | float) and not abs(item) <= MAX_OPTION:
-                raise InputError(f"model_args.{key} holds {show(item)}; the limit is {MAX_OPTION:,}")
+                raise InputError(f"model_args.{key} holds {short_repr(item)}; the limit is {MAX_OPTION:,}")
 
 
 @contextmanager
@@ -56,7 +57,7 @@ def _size_limit(what: str) -> Iterator[None]:
 def check_size(name: str, num_classes: int, options: dict[str, Any]) -> None:
     """Refuses an absurd model before any memory is taken. Only timm knows what its options mean, so we ask it."""
     options = {key: value for key, value in options.items() if key not in ("drop_rate", "dropout", "seed")}
-    what = f"{name} with num_classes={num_classes} and model_args {show(options)}"
+    what = f"{name} with num_classes={num_classes} and model_args {short_repr(options)}"
     for device in ("meta", "cpu"):  # A model that needs real tensors is stopped when it reaches the limit.
         try:
             with _size_limit(what), torch.device(device):
@@ -69,20 +70,12 @@ def check_size(name: str, num_classes: int, options: dict[str, Any]) -> None:
 
 
 def timm_model(
-    name: str,
-    num_classes: int | None,
-    in_chans: int | None,
-    *,
-    drop_rate: float | None = None,
-    dropout: float | None = None,
-    seed: int | None = None,
-    **options: Any,
+    name: str, num_classes: int | None, in_chans: int | None, *, seed: int | None = None, **options: Any
 ) -> nn.Module:
-    """`drop_rate` is the last block's, as everywhere in the zoo. What timm calls `drop_rate` is our `dropout`."""
-    if drop_rate is not None:
-        rate("drop_rate", drop_rate)
-    if dropout is not None:
-        options["drop_rate"] = rate("dropout", dropout)
+    """A model that timm builds, from options in our terms. With a `drop_rate`, its blocks skip."""
+    for key in options.keys() & {"drop_rate", "dropout"}:
+        options[key] = check_rate(key, options[key])
+    options, drop_rate = to_timm_terms(options)
     try:
         model = timm.create_model(name, num_classes=num_classes, in_chans=in_chans, **options)
     except Exception as error:  # timm reports bad options and failed downloads with a dozen error types.
@@ -90,7 +83,7 @@ def timm_model(
             hint = suggest(unknown[1], _COMMON_OPTIONS)
             raise InputError(f"timm's {name} has no option {unknown[1]}{hint}") from error
         given = {key: value for key, value in options.items() if key != "pretrained_cfg_overlay"}
-        raise InputError(f"timm could not create {name} with {show(given)}: {one_line(error)}") from error
+        raise InputError(f"timm could not create {name} with {short_repr(given)}: {one_line(error)}") from error
     model.in_chans = in_chans or model.pretrained_cfg["input_size"][0]
     if not hasattr(model, "num_classes"):
         model.num_classes = 0
@@ -98,10 +91,6 @@ def timm_model(
         return add_stochastic_depth(model, drop_rate, seed=seed)
     offer_checkpointing(model)
     return model
-
-
-def timm_names() -> list[str]:
-    return timm.list_models()
 
 
 def is_timm_name(name: str) -> bool:
@@ -147,6 +136,6 @@ def imagenet_resnet(
     output_stride: int = 32,
     seed: int | None = None,
 ) -> nn.Module:
-    """Kept branches are scaled up in training, so in eval mode this is timm's ResNet exactly."""
-    options: dict[str, Any] = {"drop_rate": rate("drop_rate", drop_rate), "dropout": dropout, "seed": seed}
-    return timm_model(f"resnet{depth}.a1_in1k", num_classes, in_chans, output_stride=output_stride, **options)
+    """timm's ResNet with stochastic depth. Kept branches are scaled up in training, so eval mode is timm's."""
+    options = {"drop_rate": drop_rate, "dropout": dropout, "output_stride": output_stride}
+    return timm_model(f"resnet{depth}.a1_in1k", num_classes, in_chans, seed=seed, **options)

@@ -3,10 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from torch import nn
-
 from zoo.models.architecture import Architecture, Block
-from zoo.models.mbconv import MBConv, conv_bn
 
 
 @dataclass(frozen=True)
@@ -39,12 +36,10 @@ class Layer:
         expand = self.in_size**2 * self.in_width * mid if self.block.expansion > 1 else 0
         return expand + self.size**2 * mid * (self.kernel**2 + self.width)
 
-    def build(self) -> nn.Module:
-        if self.block is not None:
-            return MBConv(self.in_width, self.block)
-        if self.kind == "classifier":
-            return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(self.in_width, self.width))
-        return conv_bn(self.in_width, self.width, self.kernel, self.stride)
+    @property
+    def mmacs(self) -> float:
+        """Its cost where there is no latency table."""
+        return self.macs / 1e6
 
     def __str__(self) -> str:
         shapes = f"{self.in_size}x{self.in_size}x{self.in_width} -> {self.size}x{self.size}x{self.width}"

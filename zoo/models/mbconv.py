@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from zoo.errors import InputError
 from zoo.models.architecture import Block
+from zoo.models.layers import Layer
 
 BN_EPS = 1e-3
 BN_MOMENTUM = 0.1
@@ -42,3 +43,12 @@ class MBConv(nn.Module):
 
     def extra_repr(self) -> str:
         return f"residual={self.residual}"
+
+
+def build_layer(layer: Layer) -> nn.Module:
+    """One layer of a network on its own, with fresh weights."""
+    if layer.block is not None:
+        return MBConv(layer.in_width, layer.block)
+    if layer.kind == "classifier":
+        return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(layer.in_width, layer.width))
+    return conv_bn(layer.in_width, layer.width, layer.kernel, layer.stride)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from zoo.errors import InputError
+from zoo.errors import naming
 from zoo.models.architecture import Architecture
 from zoo.models.base import BlockNetwork
 from zoo.models.mbconv import BN_EPS, BN_MOMENTUM, MBConv, conv_bn
-from zoo.util.checks import channel_count, number
+from zoo.util.checks import channel_count, check_number
 
 
 class MBConvNetwork(BlockNetwork):
@@ -54,11 +54,9 @@ class Network(MBConvNetwork):
         bn_momentum: float = BN_MOMENTUM,
     ) -> None:
         if not isinstance(architecture, Architecture):
-            try:
+            with naming("architecture"):
                 architecture = Architecture.parse(architecture)
-            except InputError as error:
-                raise InputError(f"architecture: {error}") from None
-        bn_eps, bn_momentum = number("bn_eps", bn_eps, 1e-12, 1), number("bn_momentum", bn_momentum, 0, 1)
+        bn_eps, bn_momentum = check_number("bn_eps", bn_eps, 1e-12, 1), check_number("bn_momentum", bn_momentum, 0, 1)
         blocks = [MBConv(in_width, block) for in_width, block in architecture.with_inputs()]
         super().__init__(architecture, blocks, num_classes, in_chans, dropout)
         self.architecture, self.bn_eps, self.bn_momentum = architecture, bn_eps, bn_momentum

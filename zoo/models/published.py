@@ -1,5 +1,7 @@
 """The four networks published with ProxylessNAS (Cai, Zhu and Han, 2019). One line for each stage."""
 
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 PROXYLESS_FILES = (
     "https://raw.githubusercontent.com/han-cai/files/a7c9bcd525e17404968bc55aa43772bf7e51909e/proxylessnas"
 )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from router import Choice, Router
 from zoo.errors import InputError
 from zoo.models.knapsack import best_within, total
-from zoo.util.checks import number, show
+from zoo.util.checks import check_number, short_repr
 
 # Each loss's default weight. The last two are the paper's; for "log" the weight is the exponent.
 LATENCY_LOSSES = {"budget": 2.0, "linear": 0.1, "log": 0.3}
@@ -65,7 +65,7 @@ class Searchable(nn.Module):
         if isinstance(target, Tensor):
             target = target.item()
         if isinstance(target, bool) or not isinstance(target, int | float) or not 0 < target < math.inf:
-            raise InputError(f"a budget must be a positive number, not {show(target)}")
+            raise InputError(f"a budget must be a positive number, not {short_repr(target)}")
         if target < cheapest:
             raise InputError(
                 f"a budget of {target:g} {self.cost_unit} is below the cheapest network: this space's networks cost "
@@ -76,9 +76,9 @@ class Searchable(nn.Module):
     def steer(self, target_ms: float | None, latency_loss: str = "budget", latency_weight: float | None = None) -> None:
         """Sets the budget, in `cost_unit`, and the loss that pulls the expected cost towards it."""
         if not isinstance(latency_loss, str) or latency_loss not in LATENCY_LOSSES:
-            raise InputError(f"latency_loss must be one of {', '.join(LATENCY_LOSSES)}; not {show(latency_loss)}")
+            raise InputError(f"latency_loss must be one of {', '.join(LATENCY_LOSSES)}; not {short_repr(latency_loss)}")
         weight = LATENCY_LOSSES[latency_loss] if latency_weight is None else latency_weight
-        weight, target = number("latency_weight", weight, 0, 1e6), target_ms
+        weight, target = check_number("latency_weight", weight, 0, 1e6), target_ms
         if target is not None:
             target = self.check_budget(target)
             if latency_loss == "log" and (cheapest := self.cost_range()[0]) <= 1:

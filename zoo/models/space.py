@@ -4,13 +4,16 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
-from zoo.errors import InputError
-from zoo.models.architecture import MAX_BLOCKS, MAX_EXPANSION, MAX_STRIDE, MAX_WIDTH, Architecture, Block, odd_kernel
+from pydantic import ConfigDict, StrictBool
+
+from zoo.errors import InputError, naming
+from zoo.models.architecture import MAX_BLOCKS, MAX_WIDTH, Architecture, Block, Expansion, Kernel, Stride, Width
 from zoo.models.layers import Layer, label, layers_of
-from zoo.util.checks import MAX_IMAGE_SIZE, number, parameter_count, show, suggest, whole
-from zoo.util.text import parse_yaml, read_text
+from zoo.util.checks import MAX_IMAGE_SIZE, check_int, parameter_count, short_repr, suggest
+from zoo.util.schema import ONE_OR_MORE, Int, check_version, entries, validate, validate_fields, within
+from zoo.util.text import parse_yaml, read_yaml, snake_case, unique_keys
 
 VERSION = 1
 MAX_CANDIDATES = 128
@@ -26,13 +29,6 @@ class Slot:
     candidates: tuple[Block | None, ...]
 
 
-def _several(field: str, value: Any, limit: int) -> list[Any]:
-    values = list(value) if isinstance(value, list | tuple) else [value]
-    if not 1 <= len(values) <= limit:
-        raise InputError(f"{field} must have 1 to {limit} entries, not {len(values):,}")
-    return values
-
-
 @dataclass(frozen=True, kw_only=True)
 class Space:
     """A stem, a fixed k3e1 block of width `first` (0 for none), stages of choices, and a head.
@@ -41,42 +37,30 @@ class Space:
     every kernel and expansion and, if `zero` is set and its shape is unchanged, one that leaves the block out.
     """
 
-    widths: Sequence[int]
-    depths: Sequence[int]
-    strides: Sequence[int]
-    kernels: Sequence[int] = (3, 5, 7)
-    expansions: Sequence[float] = (3, 6)
-    zero: bool = True
-    stem: int = 32
-    stem_stride: int = 2
-    first: int = 16
-    head: int = 1280
-    image_size: int = 224
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    widths: Annotated[tuple[Width, ...], entries(1, MAX_BLOCKS), ONE_OR_MORE]
+    depths: Annotated[tuple[Annotated[Int, within(1, MAX_BLOCKS - 1)], ...], entries(1, MAX_BLOCKS), ONE_OR_MORE]
+    strides: Annotated[tuple[Stride, ...], entries(1, MAX_BLOCKS), ONE_OR_MORE]
+    kernels: Annotated[tuple[Kernel, ...], entries(1, 16), ONE_OR_MORE] = (3, 5, 7)
+    expansions: Annotated[tuple[Expansion, ...], entries(1, 16), ONE_OR_MORE] = (3, 6)
+    zero: StrictBool = True
+    stem: Width = 32
+    stem_stride: Stride = 2
+    first: Annotated[Int, within(0, MAX_WIDTH)] = 16
+    head: Width = 1280
+    image_size: Annotated[Int, within(1, MAX_IMAGE_SIZE)] = 224
 
     def __post_init__(self) -> None:
-        limits = {"widths": MAX_WIDTH, "depths": MAX_BLOCKS - 1, "strides": MAX_STRIDE}
-        values: dict[str, Any] = {
-            name: tuple(whole(f"each of {name}", v, 1, high) for v in _several(name, getattr(self, name), MAX_BLOCKS))
-            for name, high in limits.items()
-        }
-        if len({len(stages) for stages in values.values()}) > 1:
-            counts = ", ".join(f"{len(stages)} {name}" for name, stages in values.items())
+        validate_fields(self)
+        if not len(self.widths) == len(self.depths) == len(self.strides):
+            counts = f"{len(self.widths)} widths, {len(self.depths)} depths, {len(self.strides)} strides"
             raise InputError(f"widths, depths and strides need one entry for each stage, but there are {counts}")
-        whole("the sum of depths", sum(values["depths"]), 1, MAX_BLOCKS - 1)
-        values["kernels"] = tuple(odd_kernel("each of kernels", k) for k in _several("kernels", self.kernels, 16))
-        values["expansions"] = tuple(
-            number("each of expansions", e, 1, MAX_EXPANSION) for e in _several("expansions", self.expansions, 16)
-        )
-        for name in ("kernels", "expansions"):
-            if len(set(values[name])) < len(values[name]):
-                raise InputError(f"{name} names a value twice: {show(list(values[name]))}")
-        whole("kernels times expansions", len(values["kernels"]) * len(values["expansions"]), 1, MAX_CANDIDATES)
-        if not isinstance(self.zero, bool):
-            raise InputError(f"zero must be true or false, not {show(self.zero)}")
-        highs = {"stem": MAX_WIDTH, "stem_stride": MAX_STRIDE, "head": MAX_WIDTH, "image_size": MAX_IMAGE_SIZE}
-        values |= {name: whole(name, getattr(self, name), 1, high) for name, high in highs.items()}
-        values["first"] = whole("first", self.first, 0, MAX_WIDTH)
-        vars(self).update(values)
+        check_int("the sum of depths", sum(self.depths), 1, MAX_BLOCKS - 1)
+        for name, values in (("kernels", self.kernels), ("expansions", self.expansions)):
+            if len(set(values)) < len(values):
+                raise InputError(f"{name} names a value twice: {short_repr(list(values))}")
+        check_int("kernels times expansions", len(self.kernels) * len(self.expansions), 1, MAX_CANDIDATES)
         if not self.first and all(None in slot.candidates for slot in self.slots):
             raise InputError("every block of this space can be left out: give it a first block, or set zero to false")
         blocks = [(slot.in_width, block) for slot in self.slots for block in slot.candidates if block]
@@ -96,7 +80,7 @@ class Space:
     def architecture(self, path: Sequence[int]) -> Architecture:
         """The network that takes candidate `path[i]` at slot i."""
         places: list[Block | None] = [Block(3, 1, self.first)] if self.first else []
-        places += [slot.candidates[way] for slot, way in zip(self.slots, path, strict=True)]
+        places += [slot.candidates[index] for slot, index in zip(self.slots, path, strict=True)]
         zeros = tuple(index for index, block in enumerate(places) if block is None)
         return Architecture(self.stem, tuple(filter(None, places)), self.head, self.stem_stride, zeros=zeros)
 
@@ -126,17 +110,9 @@ SPACES = {
 
 
 def _from_mapping(given: Mapping[Any, Any]) -> Space:
-    values = {str(key).strip().lower().replace("-", "_"): value for key, value in given.items() if value is not None}
-    if (version := whole("version", values.pop("version", VERSION), 1, 10**6)) > VERSION:
-        raise InputError(f"version is {version}, but this release reads up to {VERSION}; upgrade dynamic-zoo")
-    known = [field.name for field in fields(Space)]
-    for key in values:
-        if key not in known:
-            raise InputError(f"a space has no key {show(key)}{suggest(key, known)}")
-    for key in ("widths", "depths", "strides"):
-        if key not in values:
-            raise InputError(f"{key} is missing")
-    return Space(**values)
+    values = unique_keys((snake_case(key), value) for key, value in given.items() if value is not None)
+    check_version(values.pop("version", VERSION), VERSION)
+    return validate(Space, values)
 
 
 def open_space(source: "Space | Mapping[str, Any] | str | os.PathLike[str]") -> Space:
@@ -146,14 +122,15 @@ def open_space(source: "Space | Mapping[str, Any] | str | os.PathLike[str]") -> 
     if isinstance(source, Mapping):
         return _from_mapping(source)
     if not isinstance(source, str | os.PathLike):
-        raise InputError(f"space must be a name, a file or a mapping, not {show(source)}")
+        raise InputError(f"space must be a name, a file or a mapping, not {short_repr(source)}")
     if (name := os.fspath(source)) in SPACES:
         return SPACES[name]
-    if name.startswith("{"):
-        return _from_mapping(parse_yaml(name))
+    if name.lstrip().startswith("{"):
+        with naming("space"):
+            return _from_mapping(parse_yaml(name))
     if not os.path.exists(os.path.expanduser(name)):
-        raise InputError(f"space {show(name)} is neither a file nor one of {', '.join(SPACES)}{suggest(name, SPACES)}")
-    try:
-        return _from_mapping(parse_yaml(read_text(name)))
-    except InputError as error:
-        raise InputError(f"space {name}: {error}") from None
+        raise InputError(
+            f"space {short_repr(name)} is neither a file nor one of {', '.join(SPACES)}{suggest(name, SPACES)}"
+        )
+    with naming(f"space {name}"):
+        return _from_mapping(read_yaml(name))

@@ -13,7 +13,7 @@ from zoo.models.mbconv import MBConv
 from zoo.models.network import MBConvNetwork, Network
 from zoo.models.searchable import Output, Searchable
 from zoo.models.space import SPACES, Space
-from zoo.util.checks import MAX_IMAGE_SIZE, whole
+from zoo.util.checks import MAX_IMAGE_SIZE, check_int
 
 
 class Prices(Protocol):
@@ -37,17 +37,17 @@ class Supernet(MBConvNetwork, Searchable):
         for slot in space.slots:
             blocks.append(router.Choice(MBConv(slot.in_width, b) if b else nn.Identity() for b in slot.candidates))
         super().__init__(outline, blocks, num_classes, in_chans, dropout)
-        self.space, self.image_size = space, whole("image_size", image_size, 1, MAX_IMAGE_SIZE)
+        self.space, self.image_size = space, check_int("image_size", image_size, 1, MAX_IMAGE_SIZE)
         self.pretrained_cfg["input_size"] = (self.in_chans, self.image_size, self.image_size)
         self.price(None)
 
-    def price(self, table: Prices | None) -> None:
+    def price(self, latency_table: Prices | None) -> None:
         """Gives every layer its cost from an opened table or, with None, in millions of MACs."""
-        if table is not None:
+        if (table := latency_table) is not None:
             table.check(self.space, self.image_size, self.in_chans, self.num_classes)
 
         def cost(layer: Layer | None) -> float:
-            return 0.0 if layer is None else layer.macs / 1e6 if table is None else table.price(layer)
+            return 0.0 if layer is None else layer.mmacs if table is None else table.price(layer)
 
         fixed, rows = self.space.layers(self.image_size, self.in_chans, self.num_classes)
         costs = [[cost(layer) for layer in row] for row in rows]

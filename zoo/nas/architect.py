@@ -34,7 +34,6 @@ class Architect(ABC):
         self._optimizer = self._make_optimizer([choice.logits for choice in self._choices.values()])
 
     def _make_optimizer(self, logits: list[Tensor], scaled: bool = False) -> GuardedOptimizer:
-        assert self._context.settings.arch_lr is not None
         adam = torch.optim.Adam(logits, self._context.settings.arch_lr, betas=(0.0, 0.999), fused=True)
         return GuardedOptimizer(adam, self._context.world.device, scaled)
 

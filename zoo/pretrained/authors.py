@@ -2,109 +2,150 @@
 
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import BaseModel, Field
 from torch import Tensor
 
 from zoo.errors import InputError
-from zoo.models import architecture as limits
-from zoo.models.architecture import MAX_WIDTH, Architecture, Block, odd_kernel
+from zoo.models.architecture import MAX_BLOCKS, Architecture, Block, Expansion, Kernel, MidWidth, Stride, Width
 from zoo.models.mbconv import BN_EPS, BN_MOMENTUM
 from zoo.models.network import Network
-from zoo.pretrained.build import NETWORK
-from zoo.pretrained.config import Config
-from zoo.util.checks import MAX_CLASSES, MAX_IN_CHANS, number, rate, whole
-from zoo.util.fields import Fields, listed, one_of
+from zoo.pretrained.config import Channels, Config
+from zoo.registry import NETWORK
+from zoo.util.checks import MAX_CLASSES, short_repr
+from zoo.util.schema import Float, Int, Rate, Schema, entries, validate, within
 
 CONFIG_NAME = "net.config"
 WEIGHTS_NAMES = ("net.pth", "init")  # The authors' search writes the second.
 
-_ORDER = {"ops_order": "weight_bn_act"}
-_CONV = {"dilation": 1, "groups": 1, "bias": False, "has_shuffle": False, "use_bn": True, "act_func": "relu6"}
-_CONV_LAYER = {"name": "ConvLayer", **_CONV, "dropout_rate": 0, **_ORDER}
-_LINEAR_LAYER = {"name": "LinearLayer", "bias": True, "use_bn": False, "act_func": None, **_ORDER}
-_IDENTITY_LAYER = {"name": "IdentityLayer", "use_bn": False, "act_func": None, "dropout_rate": 0, **_ORDER}
-_BLOCK_NAME = "MobileInvertedResidualBlock"
 _PREFIXES = {"stem.": "first_conv.", "head.": "feature_mix_layer.", "classifier.": "classifier.linear."}
 _PARTS = {"expand": "inverted_bottleneck", "depthwise": "depth_conv", "project": "point_linear"}
 
 
+class _Layer(Schema):
+    """A field with one allowed value is one for which any other would make a network that we do not build."""
+
+    ops_order: Literal["weight_bn_act"] = "weight_bn_act"
+
+
+class _Conv(_Layer):
+    name: Literal["ConvLayer"] = "ConvLayer"
+    in_channels: Width
+    out_channels: Width
+    kernel_size: Kernel
+    stride: Stride
+    dilation: Literal[1] = 1
+    groups: Literal[1] = 1
+    bias: Literal[False] = False
+    has_shuffle: Literal[False] = False
+    use_bn: Literal[True] = True
+    act_func: Literal["relu6"] = "relu6"
+    dropout_rate: Literal[0] = 0
+
+
+class _Identity(_Layer):
+    name: Literal["IdentityLayer"] = "IdentityLayer"
+    in_channels: Any = None
+    out_channels: Any = None
+    use_bn: Literal[False] = False
+    act_func: None = None
+    dropout_rate: Literal[0] = 0
+
+
+class _Linear(_Layer):
+    name: Literal["LinearLayer"] = "LinearLayer"
+    in_features: Width
+    out_features: Annotated[Int, within(1, MAX_CLASSES)]
+    bias: Literal[True] = True
+    use_bn: Literal[False] = False
+    act_func: None = None
+    dropout_rate: Rate = 0.0
+
+
+class _Inverted(Schema):
+    name: Literal["MBInvertedConvLayer"] = "MBInvertedConvLayer"
+    in_channels: Width | None = None
+    out_channels: Width
+    kernel_size: Kernel
+    stride: Stride
+    expand_ratio: Expansion
+    mid_channels: MidWidth | None = None
+
+
+class _Place(BaseModel):
+    name: Literal["MobileInvertedResidualBlock"] = "MobileInvertedResidualBlock"
+    mobile_inverted_conv: dict[str, Any]
+    shortcut: _Identity | None  # Null is not absent here: it says that the block has no shortcut.
+
+
+class _BatchNorm(Schema):
+    momentum: Annotated[Float, within(0, 1)] = BN_MOMENTUM
+    eps: Annotated[Float, within(1e-12, 1)] = BN_EPS
+
+
+class _Net(Schema):
+    name: Literal["ProxylessNASNets"] = "ProxylessNASNets"
+    bn: _BatchNorm = Field(default_factory=_BatchNorm)
+    first_conv: _Conv
+    blocks: Annotated[list[_Place], entries(1, MAX_BLOCKS)]
+    feature_mix_layer: _Conv
+    classifier: _Linear
+
+
 def is_authors_config(values: dict[str, Any]) -> bool:
-    if values.get("name") == "ProxylessNASNets":
-        return True
     return "architecture" not in values and ("first_conv" in values or "blocks" in values)
 
 
-def _read_block(fields: Fields, in_width: int) -> Block | None:
-    fields.expect(name=_BLOCK_NAME)
-    layer = fields.child("mobile_inverted_conv")
-    if "shortcut" not in fields.values:
-        raise InputError(f"{fields.name('shortcut')} is missing; it is null for a block without one")
-    if residual := fields.values["shortcut"] is not None:
-        fields.child("shortcut").expect(**_IDENTITY_LAYER)
-    if layer.get("name", one_of, "MBInvertedConvLayer", "ZeroLayer") == "ZeroLayer":
-        layer.expect(stride=1)
+def _expect(name: str, found: object, wanted: object) -> None:
+    if found is not None and found != wanted:
+        raise InputError(f"{name} must be {wanted}, not {short_repr(found)}")
+
+
+def _read_block(place: _Place, name: str, in_width: int) -> Block | None:
+    inner = f"{name}.mobile_inverted_conv"
+    if place.mobile_inverted_conv.get("name") == "ZeroLayer":
+        _expect(f"{inner}.stride", place.mobile_inverted_conv.get("stride"), 1)
         return None
-    layer.expect(in_channels=in_width)
-    expansion = layer.get("expand_ratio", number, 1, limits.MAX_EXPANSION)
-    mid = layer.get("mid_channels", whole, 1, MAX_WIDTH * limits.MAX_EXPANSION, default=None)
-    if expansion == 1 and mid is not None:
-        layer.expect(mid_channels=in_width)
-    block = Block(
-        layer.get("kernel_size", odd_kernel),
-        expansion,
-        layer.get("out_channels", whole, 1, MAX_WIDTH),
-        layer.get("stride", whole, 1, limits.MAX_STRIDE),
-        mid if expansion > 1 else None,
-    )
-    if residual and not block.keeps_shape(in_width):
-        raise InputError(f"{fields.name('shortcut')} must be null, as the block's stride or width changes the shape")
-    return replace(block, residual=residual or not block.keeps_shape(in_width))
+    layer = validate(_Inverted, place.mobile_inverted_conv, inner)
+    _expect(f"{inner}.in_channels", layer.in_channels, in_width)
+    if layer.expand_ratio == 1:
+        _expect(f"{inner}.mid_channels", layer.mid_channels, in_width)
+    mid = layer.mid_channels if layer.expand_ratio > 1 else None
+    block = Block(layer.kernel_size, layer.expand_ratio, layer.out_channels, layer.stride, mid)
+    if place.shortcut and not block.keeps_shape(in_width):
+        raise InputError(f"{name}.shortcut must be null, as the block's stride or width changes the shape")
+    return replace(block, residual=bool(place.shortcut) or not block.keeps_shape(in_width))
 
 
 def parse_authors_config(values: dict[str, Any]) -> Config:
-    fields = Fields(values)
-    fields.expect(name="ProxylessNASNets")
-    stem, head, classifier = map(fields.child, ("first_conv", "feature_mix_layer", "classifier"))
-    stem.expect(**_CONV_LAYER)
-    stem_width = stem.get("out_channels", whole, 1, MAX_WIDTH)
-    blocks: list[Block] = []
-    zeros, width = [], stem_width
-    for place, entry in enumerate(fields.get("blocks", listed, 1, limits.MAX_BLOCKS)):
-        if block := _read_block(Fields(entry, f"blocks[{place}]"), width):
+    net = validate(_Net, values)
+    stem, head, blocks, zeros = net.first_conv, net.feature_mix_layer, [], []
+    width = stem.out_channels
+    for index, place in enumerate(net.blocks):
+        if block := _read_block(place, f"blocks[{index}]", width):
             blocks.append(block)
             width = block.width
         else:
-            zeros.append(place)
-    head.expect(**_CONV_LAYER, kernel_size=1, stride=1, in_channels=width)
-    head_width = head.get("out_channels", whole, 1, MAX_WIDTH)
-    classifier.expect(**_LINEAR_LAYER, in_features=head_width)
-    stride, kernel = stem.get("stride", whole, 1, limits.MAX_STRIDE), stem.get("kernel_size", odd_kernel)
-    bn = fields.child("bn", required=False)
-    options = {
-        "architecture": str(Architecture(stem_width, tuple(blocks), head_width, stride, kernel, tuple(zeros))),
-        "dropout": classifier.get("dropout_rate", rate, default=0.0),
-        "bn_eps": bn.get("eps", number, 1e-12, 1, default=BN_EPS),
-        "bn_momentum": bn.get("momentum", number, 0, 1, default=BN_MOMENTUM),
-    }
-    num_classes = classifier.get("out_features", whole, 1, MAX_CLASSES)
-    return Config(NETWORK, num_classes, stem.get("in_channels", whole, 1, MAX_IN_CHANS), options)
+            zeros.append(index)
+    for key, wanted in (("kernel_size", 1), ("stride", 1), ("in_channels", width)):
+        _expect(f"feature_mix_layer.{key}", getattr(head, key), wanted)
+    _expect("classifier.in_features", net.classifier.in_features, head.out_channels)
+    shape = Architecture(stem.out_channels, tuple(blocks), head.out_channels, stem.stride, stem.kernel_size, (*zeros,))
+    options = {"architecture": str(shape), "dropout": net.classifier.dropout_rate}
+    options |= {"bn_eps": net.bn.eps, "bn_momentum": net.bn.momentum}
+    return Config(NETWORK, net.classifier.out_features, validate(Channels, stem.in_channels, "in_channels"), options)
 
 
-def _write_block(block: Block | None, in_width: int) -> dict[str, Any]:
+def _write_block(block: Block | None, in_width: int) -> _Place:
     layer: dict[str, Any] = {"name": "ZeroLayer", "stride": 1}
     if block:
-        layer = {"name": "MBInvertedConvLayer", "in_channels": in_width, "out_channels": block.width}
-        layer.update(kernel_size=block.kernel, stride=block.stride, expand_ratio=block.expansion)
-        if block.mid:
-            layer["mid_channels"] = block.mid
+        sizes = {"kernel_size": block.kernel, "stride": block.stride, "expand_ratio": block.expansion}
+        layer = {"name": "MBInvertedConvLayer", "in_channels": in_width, "out_channels": block.width, **sizes}
+        layer |= {"mid_channels": block.mid} if block.mid else {}
     residual = block is None or (block.residual and block.keeps_shape(in_width))
-    shortcut = {**_IDENTITY_LAYER, "in_channels": in_width, "out_channels": in_width} if residual else None
-    return {"name": _BLOCK_NAME, "mobile_inverted_conv": layer, "shortcut": shortcut}
-
-
-def _write_conv(in_width: int, width: int, kernel: int, stride: int) -> dict[str, Any]:
-    return {**_CONV_LAYER, "in_channels": in_width, "out_channels": width, "kernel_size": kernel, "stride": stride}
+    shortcut = _Identity(in_channels=in_width, out_channels=in_width) if residual else None
+    return _Place(mobile_inverted_conv=layer, shortcut=shortcut)
 
 
 def authors_config(model: Network) -> dict[str, Any]:
@@ -112,15 +153,14 @@ def authors_config(model: Network) -> dict[str, Any]:
     for block in net.places():
         blocks.append(_write_block(block, width))
         width = block.width if block else width
-    sizes = {"in_features": net.head, "out_features": model.num_classes}
-    return {
-        "name": "ProxylessNASNets",
-        "bn": {"momentum": model.bn_momentum, "eps": model.bn_eps},
-        "first_conv": _write_conv(model.in_chans, net.stem, net.stem_kernel, net.stem_stride),
-        "blocks": blocks,
-        "feature_mix_layer": _write_conv(width, net.head, 1, 1),
-        "classifier": {**_LINEAR_LAYER, **sizes, "dropout_rate": model.dropout.p},
-    }
+    stem = _Conv(in_channels=model.in_chans, out_channels=net.stem, kernel_size=net.stem_kernel, stride=net.stem_stride)
+    return _Net(
+        bn=_BatchNorm(momentum=model.bn_momentum, eps=model.bn_eps),
+        first_conv=stem,
+        blocks=blocks,
+        feature_mix_layer=_Conv(in_channels=width, out_channels=net.head, kernel_size=1, stride=1),
+        classifier=_Linear(in_features=net.head, out_features=model.num_classes, dropout_rate=model.dropout.p),
+    ).model_dump()
 
 
 def _prefixes(architecture: Architecture) -> dict[str, str]:

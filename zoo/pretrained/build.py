@@ -1,24 +1,70 @@
 """From an architecture's name and options to a model with fresh weights and a true `pretrained_cfg`."""
 
+import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from torch import nn
+
+import router
 from zoo.errors import InputError
+from zoo.latency import open_table
 from zoo.models import from_timm
 from zoo.models.base import per_channel
+from zoo.models.cifar_resnet import cifar_resnet
 from zoo.models.network import Network
-from zoo.registry import REGISTRY, Builder, keywords
-from zoo.util.checks import MAX_IMAGE_SIZE, show, suggest, whole
+from zoo.models.space import open_space
+from zoo.models.supernet import Supernet
+from zoo.registry import NETWORK, REGISTRY
+from zoo.util.checks import MAX_IMAGE_SIZE, check_int, short_repr, suggest
 
-NETWORK = "mbconv_network"
+Builder = Callable[..., nn.Module]
 COMMON_OPTIONS = ("weights", "scratch", "image_size", "features_only", "out_indices", "global_pool", "seed")
 Size = tuple[int, int]
 
 
+def proxyless(
+    num_classes: int = 1000,
+    in_chans: int = 3,
+    *,
+    space: Any = "imagenet",
+    image_size: int | None = None,
+    latency_table: Any = None,
+    target_ms: float | None = None,
+    latency_loss: str = "budget",
+    latency_weight: float | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+) -> Supernet:
+    """With no table, costs and `target_ms` are in millions of MACs. With no target, the latency loss is zero."""
+    space = open_space(space)
+    model = Supernet(space, space.image_size if image_size is None else image_size, num_classes, in_chans, dropout)
+    if latency_table is not None:
+        model.price(open_table(latency_table))
+    model.steer(target_ms, latency_loss, latency_weight)
+    return router.attach(model, seed)
+
+
+# Each takes its registry entry's arguments, and then `num_classes`, `in_chans` and its own options by keyword.
+BUILDERS: dict[str, Builder] = {
+    "cifar_resnet": cifar_resnet,
+    "imagenet_resnet": from_timm.imagenet_resnet,
+    "supernet": proxyless,
+    NETWORK: Network,
+}
+
+
 def builder_of(architecture: str) -> Builder | None:
-    """None for a model that timm builds."""
-    if architecture in REGISTRY:
-        return REGISTRY[architecture].builder
-    return Network if architecture == NETWORK else None
+    """The function that builds one of our models. None for a model that timm builds."""
+    if (entry := REGISTRY.get(architecture)) is None:
+        return Network if architecture == NETWORK else None
+    sizes = {"num_classes": entry.cfg["num_classes"], "in_chans": entry.cfg["input_size"][0]} if entry.cfg else {}
+    return partial(BUILDERS[entry.family], *entry.args, **sizes)
+
+
+def keywords(builder: Builder) -> list[str]:
+    return list(inspect.signature(builder).parameters)
 
 
 def image_sides(value: Any) -> Size | None:
@@ -26,8 +72,8 @@ def image_sides(value: Any) -> Size | None:
         return None
     sides = value if isinstance(value, list | tuple) else (value, value)
     if len(sides) != 2:
-        raise InputError(f"image_size must be a side or (height, width), not {show(value)}")
-    return whole("image_size", sides[0], 1, MAX_IMAGE_SIZE), whole("image_size", sides[1], 1, MAX_IMAGE_SIZE)
+        raise InputError(f"image_size must be a side or (height, width), not {short_repr(value)}")
+    return check_int("image_size", sides[0], 1, MAX_IMAGE_SIZE), check_int("image_size", sides[1], 1, MAX_IMAGE_SIZE)
 
 
 def build(
@@ -38,7 +84,7 @@ def build(
     size: Size | None,
     seed: int | None,
 ) -> Any:
-    """`size` and `seed` go to the builders that have a use for them."""
+    """A model with fresh weights. `size` and `seed` go to the builders that have a use for them."""
     if (builder := builder_of(architecture)) is None:
         return from_timm.timm_model(architecture, num_classes, in_chans, seed=seed, **options)
     known = keywords(builder)

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from zoo.models.base import IMAGENET_MEAN, IMAGENET_STD
-from zoo.models.published import PROXYLESS_FILES
+from zoo.models.published import IMAGENET_MEAN, IMAGENET_STD, PROXYLESS_FILES
 from zoo.pretrained.remote import HubFile, WebFile
 from zoo.registry import REGISTRY
 

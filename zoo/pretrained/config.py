@@ -3,22 +3,30 @@
 import json
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from zoo.errors import InputError
-from zoo.util.checks import MAX_CLASSES, MAX_IMAGE_SIZE, MAX_IN_CHANS, number, rate, show, whole
-from zoo.util.fields import Fields, listed, one_of, text
+from zoo.models.timm_terms import from_timm_terms, to_timm_terms
+from zoo.util.checks import MAX_CLASSES, MAX_IMAGE_SIZE, MAX_IN_CHANS, short_repr
+from zoo.util.schema import Float, Int, Rate, Schema, check_version, validate, within
 
 VERSION = 1
 CONFIG_NAME = "config.json"
 WEIGHTS_NAME = "model.safetensors"
-POOLS = ("", "avg", "max", "avgmax", "catavgmax", "token", "map", "fast", "fastavg")
-_INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "lanczos", "box", "hamming", "random")
+DATA_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "test_input_size", "test_crop_pct")
+
+Channels = Annotated[Int, within(1, MAX_IN_CHANS)]
+Side = Annotated[Int, within(1, MAX_IMAGE_SIZE)]
+_Crop = Annotated[Float, within(0.01, 2)]
+# timm also allows {"0": name, ...}.
+_BY_INDEX = BeforeValidator(lambda x: [x.get(str(i)) for i in range(len(x))] if isinstance(x, dict) else x)
 
 
 @dataclass
 class Config:
-    """`architecture` is a name of ours or of timm's, or NETWORK. `options` are in `create_model`'s terms."""
+    """What builds a saved model. `architecture` is our name, timm's or NETWORK; `options` are `create_model`'s."""
 
     architecture: str
     num_classes: int
@@ -30,88 +38,76 @@ class Config:
     weights_hash: str | None = None
 
 
-def _input_size(name: str, value: Any) -> tuple[int, ...]:
-    limits = (MAX_IN_CHANS, MAX_IMAGE_SIZE, MAX_IMAGE_SIZE)
-    return tuple(whole(f"{name}[{i}]", size, 1, limits[i]) for i, size in enumerate(listed(name, value, 3, 3)))
-
-
-def _channel_values(name: str, value: Any, channels: int, low: float) -> tuple[float, ...]:
-    values = listed(name, value, 1, MAX_IN_CHANS)
-    values = listed(name, values * channels if len(values) == 1 else values, channels, channels)
-    return tuple(float(number(f"{name}[{i}]", item, low, 1e6)) for i, item in enumerate(values))
-
-
-def _labels(name: str, value: Any, count: int) -> list[str]:
-    if isinstance(value, dict):  # timm also allows {"0": name, ...}.
-        value = [value.get(str(index)) for index in range(len(value))]
-    return [text(f"{name}[{index}]", label) for index, label in enumerate(listed(name, value, count, count))]
-
-
-def _file_name(name: str, value: Any) -> str:
-    if not re.fullmatch(r"\w[\w .+-]{0,200}", text(name, value)):
-        raise InputError(f"{name} must be the name of a file beside the config, not {show(value)}")
-    return str(value)
-
-
-def _sha256(name: str, value: Any) -> str:
-    if not re.fullmatch(r"[0-9a-fA-F]{64}", text(name, value)):
-        raise InputError(f"{name} must be 64 hexadecimal digits, not {show(value)}")
-    return f"sha256:{value.lower()}"
-
-
-def _pretrained_cfg(cfg: Fields) -> dict[str, Any]:
+class _PretrainedCfg(Schema):
     """Only these fields are taken. The others of timm's could point its loader at a file or a host."""
-    size = cfg.get("input_size", _input_size)
-    values = {
-        "input_size": size,
-        "mean": cfg.get("mean", _channel_values, size[0], -1e6),
-        "std": cfg.get("std", _channel_values, size[0], 1e-12),
-        "interpolation": cfg.get("interpolation", one_of, *_INTERPOLATIONS, default=None),
-        "crop_pct": cfg.get("crop_pct", number, 0.01, 2, default=None),
-        "crop_mode": cfg.get("crop_mode", one_of, "center", "squash", "border", default=None),
-        "test_input_size": cfg.get("test_input_size", _input_size, default=None),
-        "test_crop_pct": cfg.get("test_crop_pct", number, 0.01, 2, default=None),
-        **{key: cfg.get(key, text, default=None) for key in ("license", "origin_url", "description")},
-    }
-    return {key: value for key, value in values.items() if value is not None}
+
+    input_size: tuple[Channels, Side, Side]
+    mean: tuple[Annotated[Float, within(-1e6, 1e6)], ...] = Field(fail_fast=True)
+    std: tuple[Annotated[Float, within(1e-12, 1e6)], ...] = Field(fail_fast=True)
+    interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming", "random"] | None = None
+    crop_pct: _Crop | None = None
+    crop_mode: Literal["center", "squash", "border"] | None = None
+    test_input_size: tuple[Channels, Side, Side] | None = None
+    test_crop_pct: _Crop | None = None
+    license: str | None = None
+    origin_url: str | None = None
+    description: str | None = None
+
+
+def _beside(name: str) -> str:
+    if not re.fullmatch(r"\w[\w .+-]{0,200}", name):
+        raise InputError(f"must be the name of a file beside the config, not {short_repr(name)}")
+    return name
+
+
+class _Weights(Schema):
+    file: Annotated[str, AfterValidator(_beside)] = WEIGHTS_NAME
+    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
+
+
+class _ModelArgs(Schema, extra="allow"):
+    num_classes: Int | None = None
+    in_chans: Int | None = None
+    drop_rate: Rate | None = None
+
+
+class _File(Schema):
+    architecture: str
+    num_classes: Annotated[Int, within(0, MAX_CLASSES)]
+    pretrained_cfg: _PretrainedCfg
+    label_names: Annotated[list[str], Field(fail_fast=True), _BY_INDEX] | None = None
+    model_args: _ModelArgs = Field(default_factory=_ModelArgs)
+    stochastic_depth: Rate | None = None
+    reset_pool: Literal["", "avg", "max", "avgmax", "catavgmax", "token", "map", "fast", "fastavg"] | None = None
+    weights: _Weights = Field(default_factory=_Weights)
 
 
 def parse_config(values: dict[str, Any]) -> Config:
-    fields = Fields(values)
     # timm's own configs have no version. One with a field that only we write must have one.
-    ours = any(key in values for key in ("weights", "stochastic_depth", "reset_pool"))
-    version = fields.get("version", whole, 1, 10**6) if ours or "version" in values else None
-    if version and version > VERSION:
-        raise InputError(f"version is {version}, but this release reads up to {VERSION}; upgrade dynamic-zoo")
-    architecture = fields.get("architecture", text)
-    num_classes = fields.get("num_classes", whole, 0, MAX_CLASSES)
-    cfg = _pretrained_cfg(fields.child("pretrained_cfg"))
-    if labels := fields.get("label_names", _labels, num_classes, default=None):
-        cfg["label_names"] = labels
-
-    args = fields.child("model_args", required=False)
-    args.expect(num_classes=num_classes, in_chans=cfg["input_size"][0])
-    options = {k: v for k, v in args.values.items() if v is not None and k not in ("num_classes", "in_chans")}
-    # model_args are in timm's terms, where drop_rate is the classifier's dropout.
-    if options.pop("drop_rate", None) is not None:
-        options["dropout"] = args.get("drop_rate", rate)
-    if (drop_rate := fields.get("stochastic_depth", rate, default=None)) is not None:
-        options["drop_rate"] = drop_rate
-
-    config = Config(architecture, num_classes, cfg["input_size"][0], options, cfg)
-    config.reset_pool = fields.get("reset_pool", one_of, *POOLS, default=None)
-    weights = fields.child("weights", required=False)
-    config.weights = weights.get("file", _file_name, default=WEIGHTS_NAME)
-    config.weights_hash = weights.get("sha256", _sha256, default=None)
-    return config
+    if values.keys() & {"version", "weights", "stochastic_depth", "reset_pool"}:
+        check_version(values.get("version"), VERSION)
+    file = validate(_File, values)
+    cfg, args = file.pretrained_cfg.model_dump(exclude_none=True), file.model_args.model_dump(exclude_none=True)
+    channels = cfg["input_size"][0]
+    for key in ("mean", "std"):
+        cfg[key] *= channels if len(cfg[key]) == 1 else 1
+        if len(cfg[key]) != channels:
+            raise InputError(f"pretrained_cfg.{key} must have {channels} entries, not {len(cfg[key]):,}")
+    if file.label_names is not None and len(file.label_names) != file.num_classes:
+        raise InputError(f"label_names must have {file.num_classes:,} entries, not {len(file.label_names):,}")
+    if file.label_names:
+        cfg["label_names"] = file.label_names
+    for key, value in (("num_classes", file.num_classes), ("in_chans", channels)):
+        if (given := args.pop(key, value)) != value:
+            raise InputError(f"model_args.{key} must be {value}, not {given}")
+    options, digest = from_timm_terms(args, file.stochastic_depth), file.weights.sha256
+    stored = file.reset_pool, file.weights.file, digest and f"sha256:{digest.lower()}"
+    return Config(file.architecture, file.num_classes, channels, options, cfg, *stored)
 
 
 def format_config(config: Config) -> str:
     """The file's text. It has been read back, so what is saved can be opened."""
-    cfg, args = dict(config.pretrained_cfg), dict(config.options)
-    stochastic_depth = args.pop("drop_rate", None)
-    if (dropout := args.pop("dropout", None)) is not None:
-        args["drop_rate"] = dropout
+    cfg, (args, stochastic_depth) = dict(config.pretrained_cfg), to_timm_terms(config.options)
     values = {
         "version": VERSION,
         "architecture": config.architecture,
@@ -127,7 +123,7 @@ def format_config(config: Config) -> str:
         try:
             json.dumps(value, allow_nan=False)
         except (TypeError, ValueError) as error:
-            raise InputError(f"the option {key}={show(value)} cannot be written as JSON") from error
+            raise InputError(f"the option {key}={short_repr(value)} cannot be written as JSON") from error
     values = {key: value for key, value in values.items() if value is not None}
     parse_config(json.loads(json.dumps(values)))
     return json.dumps(values, indent=2) + "\n"

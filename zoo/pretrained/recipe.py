@@ -7,10 +7,9 @@ from torch import nn
 
 from zoo.errors import InputError
 from zoo.models.network import MBConvNetwork, Network
-from zoo.pretrained.build import NETWORK
-from zoo.pretrained.config import Config
+from zoo.pretrained.config import DATA_KEYS, Config
+from zoo.registry import NETWORK
 
-DATA_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "test_input_size", "test_crop_pct")
 # timm reads these when it opens the folder itself.
 _TIMM_KEYS = ("first_conv", "classifier", "fixed_input_size")
 _CREDIT_KEYS = ("license", "origin_url")
@@ -48,9 +47,7 @@ def pool_of(model: nn.Module) -> str | None:
 def _recipe(model: Any) -> Recipe:
     recipe: Recipe | None = vars(model).get("zoo_recipe")
     options = getattr(model, "options", None)
-    if (
-        isinstance(model, MBConvNetwork) and options
-    ):  # An export or a supernet may never have passed through create_model.
+    if isinstance(model, MBConvNetwork) and options:  # It may never have passed through create_model.
         name = NETWORK if isinstance(model, Network) else "proxyless"
         own = {key: value for key, value in options().items() if key not in ("num_classes", "in_chans")}
         return Recipe(name, own, "avg", bool(recipe and recipe.inherited))

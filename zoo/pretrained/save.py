@@ -3,9 +3,8 @@
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from zoo.pretrained.config import CONFIG_NAME, WEIGHTS_NAME, Config, format_conf
 from zoo.pretrained.recipe import describe, pool_of, unwrap
 from zoo.pretrained.sources import read_config
 from zoo.util.download import file_hash
+from zoo.util.files import draft_in, publish
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -41,37 +41,22 @@ def _same_model(old: Path, new: Path) -> bool:
 @contextmanager
 def _staged(folder: Path, config_name: str, weights_name: str) -> Iterator[Path]:
     """A hidden folder to write both files in. Wherever this is killed, no config sits beside another's weights."""
-    exists = folder.is_dir()
-    stage = (folder if exists else folder.parent) / f".saving-{uuid.uuid4().hex}"
     try:
-        if folder.exists() and not exists:
+        if folder.exists() and not folder.is_dir():
             raise InputError(f"cannot save a model in {folder}: it is a file")
-        stage.mkdir(parents=True)
-        yield stage
-        shutil.copymode(stage / config_name, stage / weights_name)  # safetensors makes its file private.
-        for name in (weights_name, config_name):
-            with (stage / name).open("rb+") as file:
-                os.fsync(file.fileno())
-        if not exists and _renamed(stage, folder):
-            return
-        if not _same_model(folder / config_name, stage / config_name):
-            (folder / config_name).unlink(missing_ok=True)
-        for name in (weights_name, config_name):
-            (stage / name).replace(folder / name)
+        with draft_in(folder if folder.is_dir() else folder.parent) as stage:
+            stage.mkdir()
+            yield stage
+            shutil.copymode(stage / config_name, stage / weights_name)  # safetensors makes its file private.
+            if not folder.is_dir():
+                with suppress(OSError):  # Another rank may have just made it. Any other fault shows again below.
+                    return publish(stage, folder)
+            if not _same_model(folder / config_name, stage / config_name):
+                (folder / config_name).unlink(missing_ok=True)
+            for name in (weights_name, config_name):
+                publish(stage / name, folder / name)
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot save a model in {folder}: {getattr(error, 'strerror', None) or error}") from error
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-
-
-def _renamed(stage: Path, folder: Path) -> bool:
-    try:
-        stage.rename(folder)
-    except OSError:
-        if not folder.is_dir():  # If it is one, another rank has just made it.
-            raise
-        return False
-    return True
 
 
 def _floats(values: Any) -> Any:

@@ -1,24 +1,26 @@
 """Finds the config and weights that a folder, a file, a URL or `hf-hub:owner/repo` stands for."""
 
 import os
+import re
 import urllib.parse
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from zoo.errors import InputError
+from zoo.errors import InputError, naming
 from zoo.pretrained import authors
 from zoo.pretrained.config import CONFIG_NAME, Config, parse_config
 from zoo.pretrained.remote import HUB_PREFIXES, Cache, HubFile, WebFile
 from zoo.pretrained.weights import State, read_weights
 from zoo.util.download import is_url
-from zoo.util.fields import MAX_CONFIG_BYTES, read_json
+from zoo.util.text import MAX_BYTES, read_json
 
 Location = Path | WebFile | HubFile
 
 
 @dataclass(frozen=True)
 class Saved:
-    """`weights` is None where the config comes without any."""
+    """A saved model: where its config is, that config, and its weights. `weights` is None if it has none."""
 
     location: Location
     config: Config
@@ -30,11 +32,12 @@ def is_remote(name: object) -> bool:
 
 
 def read_config(path: Path, label: object = None) -> Config:
-    try:
+    with naming(label or path):
+        with suppress(OSError), path.open("rb") as file:  # read_json says why it cannot be read.
+            if re.match(rb'PK|\x80\x02|(?s:....)\0{4}\{"', file.read(10)):
+                raise InputError("it holds weights, not a config; name the model, and give this file as its weights")
         values = read_json(path)
         return authors.parse_authors_config(values) if authors.is_authors_config(values) else parse_config(values)
-    except InputError as error:
-        raise InputError(f"{label or path}: {error}") from error
 
 
 def _open_folder(folder: Path) -> Saved:
@@ -55,7 +58,7 @@ def _open_remote(name: str, cache: Cache) -> Saved:
         file = WebFile(urllib.parse.urljoin(name, CONFIG_NAME))
     else:
         file = WebFile(name)
-    config = read_config(file.get(cache, read_config, MAX_CONFIG_BYTES), file)
+    config = read_config(file.get(cache, read_config, MAX_BYTES), file)
     return Saved(file, config, file.beside(config.weights, config.weights_hash) if config.weights else None)
 
 

@@ -14,7 +14,7 @@ from zoo.report.style import STYLE
 from zoo.report.tradeoff import tradeoff
 from zoo.runs.folder import METRICS, MODEL, REPORT
 from zoo.runs.summary import Summary, cost, is_search
-from zoo.util.files import write_whole
+from zoo.util.files import atomic_write
 
 __all__ = ["write_report"]
 
@@ -76,7 +76,7 @@ def write_report(folder: str | os.PathLike[str], summary: Summary) -> Path:
         _classes(summary["classes"]),
     )
     head = tag("head", _HEAD, tag("title", title), tag("style", Html(STYLE)))
-    write_whole(
+    atomic_write(
         path := folder / REPORT, join(Html("<!doctype html>\n"), tag("html", head, tag("body", body), lang="en"))
     )
     return path

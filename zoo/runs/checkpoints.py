@@ -9,10 +9,11 @@ from typing import Any, BinaryIO
 
 import torch
 
-from zoo.errors import InputError
+from zoo.errors import InputError, naming
 from zoo.runs.folder import CHECKPOINTS
 from zoo.util.checks import one_line
-from zoo.util.files import write_whole, writing
+from zoo.util.files import atomic_write, writing
+from zoo.util.schema import check_version
 
 VERSION = 1
 KEPT = 2
@@ -32,7 +33,7 @@ def save(folder: Path, step: int, state: dict[str, Any]) -> None:
         except RuntimeError as error:  # How PyTorch reports the file's own error.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
-    write_whole(folder / CHECKPOINTS / f"step-{step:09d}.pt", write)
+    atomic_write(folder / CHECKPOINTS / f"step-{step:09d}.pt", write)
     # Those of a later step were set aside as damaged, or this run would have resumed from them.
     for path in [path for _, path in _listed(folder)[KEPT:]] + list((folder / CHECKPOINTS).glob(".*.partial")):
         with suppress(OSError):
@@ -60,8 +61,8 @@ def load_newest(folder: Path, warn: Callable[[str], None]) -> dict[str, Any] | N
         except Exception as error:
             damaged.append((path, one_line(error)[:100]))
             continue
-        if state["version"] > VERSION:
-            raise InputError(f"{path} has format version {state['version']}; upgrade dynamic-zoo to resume it")
+        with naming(path):
+            check_version(state["version"], VERSION)
         for bad, reason in damaged:
             warn(f"{bad} is damaged ({reason}). Resuming from {path.name} instead.")
             with writing(bad):

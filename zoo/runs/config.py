@@ -8,14 +8,15 @@ from typing import Any
 import yaml
 
 from zoo.data.load import from_anywhere
-from zoo.errors import InputError
+from zoo.errors import InputError, naming
 from zoo.latency import Table
 from zoo.models.space import SPACES, open_space
 from zoo.runs.folder import CONFIG, TABLE, has_checkpoint, run_around
 from zoo.settings import Settings, check, flag
-from zoo.util.checks import suggest, whole
-from zoo.util.files import write_whole
-from zoo.util.text import parse_yaml, read_text
+from zoo.util.checks import suggest
+from zoo.util.files import atomic_write
+from zoo.util.schema import check_version
+from zoo.util.text import read_yaml, snake_case, unique_keys
 
 VERSION = 1
 RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
@@ -39,14 +40,11 @@ def read_config(source: str) -> dict[str, Any]:
             f"--config {source} is neither a file nor a recipe{suggest(source, RECIPES)}. "
             f"The recipes: {', '.join(RECIPES)}"
         )
-    try:
-        values = parse_yaml(read_text(path))
-        if (version := whole("version", values.pop("version", VERSION), 1, 10**6)) > VERSION:
-            raise InputError(f"version is {version}, but this release reads up to {VERSION}; upgrade dynamic-zoo")
+    with naming(f"config {source}"):
+        values = unique_keys((snake_case(key), value) for key, value in read_yaml(path).items())
+        check_version(values.pop("version", VERSION), VERSION)
         if "config" in (values := check(values)):
             raise InputError("a config cannot name another")
-    except InputError as error:
-        raise InputError(f"config {source}: {error}") from None
     return values
 
 
@@ -77,7 +75,7 @@ def stored(settings: Settings) -> dict[str, Any]:
 
 def write_inputs(run: Path, settings: Settings, table: Table | None) -> None:
     """Stores what starts the same run again."""
-    write_whole(
+    atomic_write(
         run / CONFIG, yaml.safe_dump({"version": VERSION} | stored(settings), sort_keys=False, allow_unicode=True)
     )
     if table is not None:

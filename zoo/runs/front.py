@@ -4,16 +4,15 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from zoo.errors import InputError
+from zoo.errors import naming
 from zoo.runs.folder import FRONT
-from zoo.util.checks import number, whole
-from zoo.util.fields import Fields, listed, one_of, read_json, text
-from zoo.util.files import write_whole
+from zoo.util.files import atomic_write
+from zoo.util.schema import Amount, Count, Float, Schema, check_version, validate, within
+from zoo.util.text import read_json
 
 VERSION = 1
-_LARGE = 10**15
 
 
 @dataclass(frozen=True)
@@ -21,15 +20,15 @@ class Export:
     """`target` and `predicted` are in the front's `cost_unit`. `folder` is relative to the run's."""
 
     folder: str
-    target: float
-    predicted: float
-    measured_ms: float
+    target: Amount
+    predicted: Amount
+    measured_ms: Amount
     measured_with: str
-    val_accuracy: float
-    val_images: int
-    parameters: int
+    val_accuracy: Annotated[Float, within(0, 1)]
+    val_images: Count
+    parameters: Count
     architecture: str
-    path: list[int]
+    path: list[Count]
 
 
 @dataclass
@@ -41,26 +40,18 @@ class Front:
     stored: dict[str, Any] = field(default_factory=dict)  # The file as it was read, with any keys of the user's.
 
 
-def _export(fields: Fields) -> Export:
-    values: dict[str, Any] = {key: fields.get(key, text) for key in ("folder", "measured_with", "architecture")}
-    values |= {key: float(fields.get(key, number, 0, _LARGE)) for key in ("target", "predicted", "measured_ms")}
-    values |= {key: fields.get(key, whole, 0, _LARGE) for key in ("val_images", "parameters")}
-    path = [whole(f"each of {fields.name('path')}", pick, 0, _LARGE) for pick in fields.get("path", listed, 0, 10**6)]
-    return Export(**values, val_accuracy=float(fields.get("val_accuracy", number, 0, 1)), path=path)
+class _File(Schema):
+    cost_unit: Literal["ms", "MMACs"]
+    exports: list[Export]
 
 
 def read_front(run: Path) -> Front | None:
     if not (path := run / FRONT).exists():
         return None
-    try:
-        fields = Fields(read_json(path))
-        if (version := fields.get("version", whole, 1, 10**6)) > VERSION:
-            raise InputError(f"version is {version}, but this release reads up to {VERSION}; upgrade dynamic-zoo")
-        rows = enumerate(fields.get("exports", listed, 0, 10**6))
-        exports = [_export(Fields(row, f"exports[{at}]")) for at, row in rows]
-        return Front(fields.get("cost_unit", one_of, "ms", "MMACs"), exports, fields.values)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    with naming(path):
+        check_version((stored := read_json(path)).get("version"), VERSION)
+        file = validate(_File, stored)
+    return Front(file.cost_unit, file.exports, stored)
 
 
 def add_to_front(run: Path, cost_unit: str, export: Export) -> None:
@@ -69,7 +60,7 @@ def add_to_front(run: Path, cost_unit: str, export: Export) -> None:
     rows = {row["target"]: row for row in stored.get("exports", ())}
     rows[export.target] = rows.get(export.target, {}) | asdict(export)
     values = stored | {"version": VERSION, "cost_unit": cost_unit, "exports": [rows[key] for key in sorted(rows)]}
-    write_whole(run / FRONT, json.dumps(values, indent=2) + "\n")
+    atomic_write(run / FRONT, json.dumps(values, indent=2) + "\n")
 
 
 def unbeaten(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:

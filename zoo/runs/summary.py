@@ -1,21 +1,22 @@
 """summary.json, and the finished run that it describes."""
 
 import json
+import operator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from zoo.errors import InputError
+from zoo.errors import InputError, naming
 from zoo.runs import checkpoints, config
 from zoo.runs.folder import CONFIG, MODEL, SUMMARY
 from zoo.settings import Settings
-from zoo.util.checks import number, whole
-from zoo.util.fields import Fields, listed, one_of, read_json, text
-from zoo.util.files import write_whole
+from zoo.util.checks import MAX_CLASSES
+from zoo.util.files import atomic_write
+from zoo.util.schema import Amount, Count, Int, Schema, check_version, entries, validate, within
+from zoo.util.text import read_json
 
 VERSION = 1
 Summary = dict[str, Any]
-_LARGE = 10**15
 
 
 def is_search(summary: Summary) -> bool:
@@ -33,7 +34,7 @@ def cost_key(name: str, unit: str) -> str:
 
 def write_summary(run: Path, summary: Summary) -> None:
     """To be written last: it marks the run finished."""
-    write_whole(run / SUMMARY, json.dumps(summary, indent=2) + "\n")
+    atomic_write(run / SUMMARY, json.dumps(summary, indent=2) + "\n")
 
 
 def summary_at(run: Path, step: int) -> Summary | None:
@@ -45,26 +46,39 @@ def summary_at(run: Path, step: int) -> Summary | None:
     return summary if summary.get("steps") == step and (run / MODEL).is_dir() else None
 
 
-def _check_summary(summary: Fields) -> None:
-    """All that is read from it, so that a damaged one is found before any work and not by the report after."""
-    if (version := summary.get("version", whole, 1, 10**6)) > VERSION:
-        raise InputError(f"version is {version}, but this release reads up to {VERSION}; upgrade dynamic-zoo")
-    numbers = ["accuracy", "val_accuracy", "eval_images", "parameters", "steps", "best_step", "seconds"]
-    for key in ("model", "data"):
-        summary.get(key, text)
-    summary.get("eval_split", one_of, "val", "test")
-    summary.get("world_size", whole, 1, _LARGE)
-    summary.get("classes", listed, 1, _LARGE)
-    if is_search(summary.values):
-        unit = "ms" if summary.get("cost_unit", one_of, "ms", "MMACs") == "ms" else "macs"
-        numbers += [f"target_{unit}", f"predicted_{unit}", "measured_ms"]
-        summary.get("measured_with", text)
-        candidates = summary.child("candidates")
-        path = summary.get("path", listed, len(candidates.values), len(candidates.values))
-        for name, pick in zip(candidates.values, path, strict=True):
-            whole("each of path", pick, 0, len(candidates.get(name, listed, 1, _LARGE)) - 1)
-    for key in numbers:
-        summary.get(key, number, 0, _LARGE)
+class _Trained(Schema):
+    """All that is read from a summary, so that a damaged one is found before any work and not by the report after."""
+
+    model: str
+    data: str
+    eval_split: Literal["val", "test"]
+    world_size: Annotated[Int, within(1, 10**6)]
+    classes: Annotated[list[Any], entries(1, MAX_CLASSES)]
+    accuracy: Amount
+    val_accuracy: Amount
+    eval_images: Count
+    parameters: Count
+    steps: Count
+    best_step: Count
+    seconds: Amount
+
+
+class _Searched(_Trained):
+    cost_unit: Literal["ms", "MMACs"]
+    measured_ms: Amount
+    measured_with: str
+    candidates: dict[str, list[Any]]
+    path: list[Count]
+
+
+def _check_summary(summary: Summary) -> None:
+    check_version(summary.get("version"), VERSION)
+    if isinstance(found := validate(_Searched if is_search(summary) else _Trained, summary), _Searched):
+        for key in (cost_key(name, found.cost_unit) for name in ("target", "predicted")):
+            validate(Amount, summary.get(key), key)
+        sizes = [len(row) for row in found.candidates.values()]
+        if len(sizes) != len(found.path) or any(map(operator.ge, found.path, sizes)):
+            raise InputError("path must hold the index of one candidate for each of candidates")
 
 
 @dataclass(frozen=True)
@@ -81,14 +95,12 @@ class Run:
             raise InputError(
                 f"{folder} has not finished. Wait for it, or continue it: zoo train --resume --output {folder}"
             )
-        try:
-            _check_summary(summary := Fields(read_json(path)))
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+        with naming(path):
+            _check_summary(summary := read_json(path))
         settings = Settings(**config.read_config(str(folder / CONFIG)))
         # One process takes every rank's micro-batches in turn: they are known to fit, and BatchNorm sees the same.
-        parts = min(settings.batch_size, settings.accumulate * int(summary.values["world_size"]))
-        return cls(folder, replace(settings, accumulate=parts), summary.values)
+        parts = min(settings.batch_size, settings.accumulate * int(summary["world_size"]))
+        return cls(folder, replace(settings, accumulate=parts), summary)
 
     @property
     def searched(self) -> bool:

@@ -9,7 +9,7 @@ import router
 from zoo.data.augment import centre_share
 from zoo.pretrained.save import save_model
 from zoo.training.context import Context
-from zoo.util.files import write_whole
+from zoo.util.files import atomic_write
 
 
 def save_trained(context: Context, model: Any, folder: Path) -> None:
@@ -22,4 +22,4 @@ def save_trained(context: Context, model: Any, folder: Path) -> None:
         save_model(model, folder, classes=data.classes, input_size=data.image_size, mean=data.mean, std=data.std)
         return
     state = {key: value.cpu().contiguous().clone() for key, value in router.strip(model.state_dict()).items()}
-    write_whole(folder / "model.safetensors", safetensors.torch.save(state))
+    atomic_write(folder / "model.safetensors", safetensors.torch.save(state))

@@ -13,7 +13,7 @@ MAX_IMAGE_SIZE = 8192
 MAX_PARAMETERS = 2_000_000_000
 
 
-def show(value: object) -> str:
+def short_repr(value: object) -> str:
     """A value from a file, short enough for a one-line error."""
     return reprlib.repr(value)
 
@@ -23,32 +23,32 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
-def whole(field: str, value: Any, low: int, high: int) -> int:
+def check_int(field: str, value: Any, low: int, high: int) -> int:
     """`value` as an int. 3.0 passes, because some JSON writers know only floats."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high or value % 1:
-        raise InputError(f"{field} must be a whole number from {low} to {high:,}, not {show(value)}")
+        raise InputError(f"{field} must be a whole number from {low} to {high:,}, not {short_repr(value)}")
     return int(value)
 
 
-def number(field: str, value: Any, low: float, high: float) -> float:
+def check_number(field: str, value: Any, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
-        raise InputError(f"{field} must be a number from {low:g} to {high:g}, not {show(value)}")
+        raise InputError(f"{field} must be a number from {low:g} to {high:g}, not {short_repr(value)}")
     return value
 
 
-def rate(field: str, value: Any) -> float:
+def check_rate(field: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
-        raise InputError(f"{field} must be at least 0 and below 1, not {show(value)}")
+        raise InputError(f"{field} must be at least 0 and below 1, not {short_repr(value)}")
     return float(value)
 
 
 def class_count(value: Any) -> int:
     """0 means no classifier, as in timm."""
-    return whole("num_classes", value, 0, MAX_CLASSES)
+    return check_int("num_classes", value, 0, MAX_CLASSES)
 
 
 def channel_count(value: Any) -> int:
-    return whole("in_chans", value, 1, MAX_IN_CHANS)
+    return check_int("in_chans", value, 1, MAX_IN_CHANS)
 
 
 def parameter_count(what: str, count: int) -> None:
@@ -64,5 +64,5 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def survivals(drop_rate: float, blocks: int) -> list[float]:
     """The paper's linear rule: block l of L, from 1, survives with probability 1 - drop_rate * l / L."""
-    drop_rate = rate("drop_rate", drop_rate)
+    drop_rate = check_rate("drop_rate", drop_rate)
     return [1 - drop_rate * block / blocks for block in range(1, blocks + 1)]

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from zoo.errors import InputError
 from zoo.util.checks import one_line
+from zoo.util.files import draft_in, publish
 
 ATTEMPTS = 3
 FIRST_PAUSE_S = 1.0
@@ -119,8 +120,6 @@ def _attempt(url: str, part: Path, max_bytes: int) -> None:
             if isinstance(reason, TimeoutError):
                 reason = f"it stalled, and timed out after {timeout:g} s (ZOO_DOWNLOAD_TIMEOUT sets that)"
             raise _Transient(reason) from error
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _download(url: str, part: Path, max_bytes: int) -> None:
@@ -158,21 +157,16 @@ def fetch(
             f"{url} is not in {path.parent}, and HF_HUB_OFFLINE is set; "
             "run `zoo download` where there is a network, with the same TORCH_HOME"
         )
-    part = path.with_name(path.name + ".part")
     try:
         (path.parent / ".locks").mkdir(parents=True, exist_ok=True)
-        with FileLock(path.parent / ".locks" / f"{path.name[:24]}.lock"):
-            if cached():  # Another rank fetched it while this one waited.
-                return path
-            try:
+        with FileLock(path.parent / ".locks" / f"{path.name[:24]}.lock"), draft_in(path.parent, path.name) as part:
+            if not cached():  # Another rank may have fetched it while this one waited.
                 _download(url, part, max_bytes)
                 if problem := hash_mismatch(part, expected_hash):
                     raise DownloadError(problem)
                 if check:
                     check(part)
-                part.replace(path)
-            finally:
-                part.unlink(missing_ok=True)
+                publish(part, path)
     except InputError as error:
         raise DownloadError(f"cannot download {url}: {str(error).replace(str(part), 'the file')}") from error
     except OSError as error:

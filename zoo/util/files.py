@@ -1,6 +1,7 @@
 """Writes a file whole, or not at all."""
 
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from zoo.errors import InputError
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns an OSError inside into an InputError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -26,28 +28,51 @@ def check_writable(path: Path) -> None:
         tempfile.TemporaryFile(dir=path.parent).close()
 
 
-def write_whole(path: str | os.PathLike[str], content: str | bytes | Callable[[BinaryIO], object]) -> Path:
-    """Wherever this is cut off, `path` is the old file or the new one. A function is given the open file."""
-    path = Path(path).expanduser()
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
-    with writing(path):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                if callable(content):
-                    content(file)
-                else:
-                    file.write(content.encode() if isinstance(content, str) else content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            with suppress(OSError):
-                partial.unlink()
+@contextmanager
+def draft_in(folder: Path, name: str = "") -> Iterator[Path]:
+    """A hidden path for a file or folder that is not ready yet. Whatever is left at it afterwards is removed.
+
+    Under a lock, give a `name`: what a killed process left is then removed too.
+    """
+    draft = folder / f".{name or uuid.uuid4().hex}.partial"
+
+    def remove() -> None:
+        with suppress(OSError):
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+
+    folder.mkdir(parents=True, exist_ok=True)
+    remove()
+    try:
+        yield draft
+    finally:
+        remove()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Renames a finished file, or a folder of files, to `path`, in a way that survives a power cut."""
+    for file in draft.iterdir() if draft.is_dir() else [draft]:
+        _sync(file)
+    draft.replace(path)
     with suppress(OSError):  # Not every system can sync a folder.
-        descriptor = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        _sync(path.parent)
+
+
+def atomic_write(path: str | os.PathLike[str], content: str | bytes | Callable[[BinaryIO], object]) -> Path:
+    """Writes a file so that, wherever this is cut off, it is the old one or the new. A function gets the open file."""
+    path = Path(path).expanduser()
+    with writing(path), draft_in(path.parent) as draft:
+        with draft.open("wb") as file:
+            if callable(content):
+                content(file)
+            else:
+                file.write(content.encode() if isinstance(content, str) else content)
+        publish(draft, path)
     return path

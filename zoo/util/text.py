@@ -1,58 +1,69 @@
-"""Reads the text and YAML files that people write by hand."""
+"""Reads text, JSON and YAML files. Errors leave naming the file to the caller: see `naming`."""
 
-import codecs
+import json
 import os
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 from zoo.errors import InputError
-from zoo.util.checks import one_line, show
+from zoo.util.checks import one_line, short_repr
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+MAX_BYTES = 16 << 20
+MAX_ALIASES = 24
+T = TypeVar("T")
 
 
-def read_text(path: str | os.PathLike[str], limit: int = 1 << 20) -> str:
-    """Unicode with or without a byte-order mark, or Windows-1252. Errors leave naming the file to the caller."""
+def decode(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. `errors` is as in `bytes.decode`."""
+    return data.decode(json.detect_encoding(data), errors)
+
+
+def read_text(path: str | os.PathLike[str], limit: int = MAX_BYTES, errors: str = "strict") -> str:
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(limit + 1)
+        if len(data) > limit:
+            raise InputError(f"it is larger than the limit of {limit >> 20} MiB")
+        return decode(data, errors)
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}") from None
-    if len(data) > limit:
-        raise InputError(f"it is larger than the limit of {limit >> 20} MiB")
-    try:
-        text = data.decode(next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig"))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
-    if "\0" in text:
-        raise InputError("it is not a text file; save it as UTF-8")
-    return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+    except UnicodeDecodeError as error:
+        raise InputError(f"it cannot be decoded as text (byte {error.start}); save it as UTF-8") from None
+
+
+def unique_keys(pairs: Iterable[tuple[Any, T]]) -> dict[Any, T]:
+    """The pairs as a dict. Raises if a key has two different values, of which a parser would keep the last."""
+    values: dict[Any, T] = {}
+    for key, value in pairs:
+        if key in values and values[key] != value:
+            raise InputError(f"{key!s:.120} is given twice, as {short_repr(values[key])} and as {short_repr(value)}")
+        values[key] = value
+    return values
+
+
+def snake_case(key: object) -> str:
+    """A key as people type it, such as `--batch-size` or `Batch size`, as a field's name."""
+    return re.sub(r"[-\s]", "_", str(key).strip().lstrip("-").lower())
 
 
 class _Loader(yaml.SafeLoader):
+    """YAML with a limit on aliases, a check for repeated keys, and numbers as people mean them."""
+
+    aliases = 0
+
     def compose_node(self, parent: Any, index: Any) -> Any:
-        # Aliases of aliases grow exponentially once something prints or compares them.
-        if self.check_event(yaml.AliasEvent):
-            self.aliases = getattr(self, "aliases", 0) + 1
-            if self.aliases > 24:
-                raise InputError("it has more than 24 aliases")
+        self.aliases += self.check_event(yaml.AliasEvent)
+        if self.aliases > MAX_ALIASES:  # Aliases of aliases grow exponentially once something compares them.
+            raise InputError(f"it has more than {MAX_ALIASES} aliases")
         return super().compose_node(parent, index)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise InputError(f"{show(key.value)} is given twice (line {key.start_mark.line + 1})")
-                seen.add(key.value)
+        plain = ((key.value, value) for key, value in node.value if isinstance(key, yaml.ScalarNode))
+        unique_keys((key, self.construct_object(value, deep=True)) for key, value in plain)
         return super().construct_mapping(node, deep)
 
 
@@ -67,16 +78,33 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+
 _Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^0\d+$"), ["0"])
 
 
-def parse_yaml(text: str) -> dict[Any, Any]:
-    """A YAML or JSON mapping. `1e-3` is a number, a repeated key is an error, and no tag builds an object."""
-    # Editors indent with tabs, and text pasted from a page has no-break spaces.
-    text = re.sub(r"(?m)^[ \t]+", lambda match: match[0].expandtabs(4), text.replace("\xa0", " ")).replace("\t", " ")
+def _parse(text: str, language: str, load: Callable[[str], object]) -> dict[Any, Any]:
     try:
-        values = yaml.load(text, _Loader)
+        values = load(text) if text.strip() else None
     except InputError:
         raise
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"it is not valid YAML: {one_line(error)}") from None
+        raise InputError(f"it is not valid {language}: {one_line(error)}") from None
     if not isinstance(values, dict):
-        raise InputError("it is empty" if values is None else f"it must hold 'key: value' lines, not {show(values)}")
+        raise InputError(
+            "it is empty" if values is None else f"it must hold a {language} object, not {short_repr(values)}"
+        )
     return values
+
+
+def parse_json(text: str) -> dict[str, Any]:
+    return _parse(text, "JSON", lambda text: json.loads(text, object_pairs_hook=unique_keys))
+
+
+def parse_yaml(text: str) -> dict[Any, Any]:
+    """A YAML or JSON object. Tabs may indent, `1e-3` is a number, and no tag builds an object."""
+    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
+    return _parse(text, "YAML", lambda text: yaml.load(text, _Loader))
+
+
+def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+    return parse_json(read_text(path))
+
+
+def read_yaml(path: str | os.PathLike[str]) -> dict[Any, Any]:
+    return parse_yaml(read_text(path, 1 << 20))  # The parser needs seconds for each megabyte.
