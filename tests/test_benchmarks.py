@@ -5,9 +5,11 @@ import re
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from benchmarks import checkpoint_memory, latency_prediction, stochastic_depth
+from benchmarks.speed import trainer
 from tests.training.jobs import ROOT, SPACE, write_shapes
 
 
@@ -22,7 +24,15 @@ def test_the_speed_benchmark_runs_every_contender(tmp_path):
     ratios = json.loads((tmp_path / "ratios.json").read_text())
     assert printed.count("###") == len(ratios) == 8
     assert len(ratios["weights"]) == 6
-    assert 0 < ratios["trainer"] < 1
+    assert f"take {ratios['trainer']:.1%} of its steps" in printed
+
+
+def test_the_trainers_share_leaves_out_validation_and_saving_and_needs_every_timer():
+    seconds = {"run": 20, "_validate": 7, "save": 3, "accumulate": 6, "step": 2}
+    assert trainer.useful_share(seconds) == 0.8
+    del seconds["step"]
+    with pytest.raises(KeyError):
+        trainer.useful_share(seconds)
 
 
 def test_the_search_benchmark_trains_three_kinds_within_the_budget(tmp_path):

@@ -17,6 +17,11 @@ from zoo.training.optimizing import GuardedOptimizer
 from zoo.training.runner import ModelRunner
 
 
+def useful_share(seconds: dict[str, float]) -> float:
+    """From the time in each timed method. One that never ran is a KeyError: the trainer has then changed."""
+    return (seconds["accumulate"] + seconds["step"]) / (seconds["run"] - seconds["_validate"] - seconds["save"])
+
+
 def share(bench: Bench, space: str) -> float:
     """Validation and checkpoints are no steps. Loading, logging and the ranks' votes are."""
     seconds: Counter[str] = Counter()
@@ -45,7 +50,7 @@ def share(bench: Bench, space: str) -> float:
             stack.enter_context(timed(*place))
         epochs, folder = bench.steps / 15, stack.enter_context(tempfile.TemporaryDirectory())
         zoo.search(space, output=folder, latency_table="macs", epochs=epochs, finetune_epochs=epochs, quiet=True)
-    useful = (seconds["accumulate"] + seconds["step"]) / (seconds["run"] - seconds["_validate"] - seconds["save"])
+    useful = useful_share(dict(seconds))
     if dist.get_rank() == 0:
         print(f"\n### The main job\n\nForward, backward, reduce and optimizer take {useful:.1%} of its steps.")
     return useful

@@ -25,7 +25,7 @@ def test_profile_records_every_layer_with_its_spread_setup_and_hardware(device, 
     assert main([*PROFILE, *flags, "--output", str(path)]) == 0
     stored = json.loads(path.read_text())
     assert stored["entries"].keys() == TIMES.keys()
-    assert all(entry["ms"] > 0 and entry["spread"] >= 0 for entry in stored["entries"].values())
+    assert len({entry["ms"] for entry in stored["entries"].values()}) > 1
     assert stored["setup"] == {"device": device, "runtime": runtime, "batch_size": 3, "threads": 2}
     assert {"cpu", runtime} <= stored["hardware"].keys()
     assert stored["calibration"]["networks"] == 16
@@ -91,3 +91,16 @@ def test_calibration_predicts_networks_that_it_did_not_see():
     predicted = [fit.scale * sum(times) + fit.per_layer * len(times) + fit.overhead for times in networks[16:]]
     assert predicted == pytest.approx(wholes[16:], rel=0.02)
     assert fit.error < 0.01
+
+
+def test_each_layer_gets_its_own_time_and_spread_from_a_scripted_clock(monkeypatch):
+    draws, noisy = random.Random(0), "head-4x4x8-k1c16s1"
+
+    def scripted(chain, _device):
+        return [TIMES.get(name, 100.0) * (draws.uniform(1, 2) if name == noisy else 1) for name, _ in chain[1]]
+
+    monkeypatch.setattr("zoo.latency.timing._times", scripted)
+    entries = dict(profile(SPACE, 16, 3, 5, seconds=0).entries)
+    assert entries.pop(noisy).spread > 0.1
+    assert {key: entry.ms for key, entry in entries.items()} == pytest.approx({key: TIMES[key] for key in entries})
+    assert {entry.spread for entry in entries.values()} == {0}

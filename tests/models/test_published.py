@@ -18,6 +18,7 @@ from zoo.pretrained.catalog import PUBLISHED
 from zoo.pretrained.remote import WebFile
 
 AUTHORS = Path(__file__).parents[3] / "shared" / "proxylessnas"
+DOCS = Path(__file__).parents[2] / "docs" / "pretrained.md"
 needs_authors_files = pytest.mark.skipif(
     not AUTHORS.is_dir(), reason="the authors' files have no licence, so they are kept outside, in ../shared"
 )
@@ -64,7 +65,13 @@ def test_pinned_commit_hashes_and_accuracies_are_the_recorded_ones():
 def test_published_weights_state_their_input_source_licence_and_accuracy(name):
     cfg = timm.get_pretrained_cfg(name)
     assert (cfg.input_size, cfg.mean, cfg.std) == ((3, 224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    assert (cfg.url or cfg.hf_hub_id) and cfg.license and f"{PUBLISHED[name].top1}%" in cfg.description
+    row = next(line for line in DOCS.read_text().splitlines() if line.startswith(f"| `{name}` |"))
+    assert cfg.description.endswith(f": {float(row.split('|')[2].strip(' %'))}%")
+    if name.startswith("sd_"):
+        theirs = timm.get_pretrained_cfg(f"{name[3:]}.a1_in1k")
+        assert (cfg.hf_hub_id, cfg.license, cfg.crop_pct) == (theirs.hf_hub_id, theirs.license, theirs.crop_pct)
+    else:
+        assert cfg.url.endswith(f"/proxylessnas/{name}.pth") and cfg.license == "none stated"
 
 
 def test_pretrained_downloads_the_authors_file_and_checks_its_git_hash(server, cache, tmp_path, monkeypatch):

@@ -78,7 +78,11 @@ def test_export_writes_a_recalibrated_network_and_a_point_of_the_front_for_each_
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--target-macs", 9, 1e-9], "below the cheapest"), (["--target-ms", 9], "--target-macs"), (["--data", "x"], "x")],
+    [
+        (["--target-macs", 9, 1e-9], "below the cheapest"),
+        (["--target-ms", 9], "--target-macs"),
+        (["--data", "nowhere"], "'nowhere' is neither a path"),
+    ],
 )
 def test_a_refused_export_changes_nothing(run, flags, message, capsys):
     before = snapshot(run)

@@ -24,7 +24,7 @@ def entries(low: int, high: int) -> Any:
 
 # Neither takes text or a truth value. 3.0 is an integer, because some JSON writers know only floats.
 Int = Annotated[int, Strict(), BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)]
-Float = Annotated[float, Strict()]
+Float = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Rate = Annotated[Float, Field(ge=0, lt=1)]
 Count = Annotated[Int, within(0, 10**15)]
 Amount = Annotated[Float, within(0, 1e15)]

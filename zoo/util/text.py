@@ -98,7 +98,8 @@ def parse_json(text: str) -> dict[str, Any]:
 
 def parse_yaml(text: str) -> dict[Any, Any]:
     """A YAML or JSON object. Tabs may indent, `1e-3` is a number, and no tag builds an object."""
-    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
+    # Editors indent with tabs, and pasted text has no-break spaces. Only what stands before a value is touched.
+    text = re.sub(r"(?m)^[ \t\xa0]*([\w-]+:[ \t\xa0]+)?", lambda lead: lead[0].replace("\xa0", " ").expandtabs(4), text)
     return _parse(text, "YAML", lambda text: yaml.load(text, _Loader))
 
 
