@@ -13,8 +13,7 @@ from zoo.pretrained.build import Size, build, image_sides, settle_cfg
 from zoo.pretrained.catalog import PUBLISHED, SOURCE_KEYS, own_cfg
 from zoo.pretrained.recipe import Recipe, pool_of
 from zoo.pretrained.remote import Cache
-from zoo.pretrained.resolve import Source, resolve
-from zoo.pretrained.sources import Location, fetch_weights, locate_weights
+from zoo.pretrained.sources import Location, Source, fetch_weights, locate_weights, resolve
 from zoo.pretrained.weights import load_weights, source_shape
 from zoo.registry import REGISTRY
 from zoo.util.checks import channel_count, check_int, class_count, one_line, short_repr

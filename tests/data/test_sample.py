@@ -74,13 +74,13 @@ def test_statistics_that_do_not_fit_the_channels_are_refused(sample):
 @pytest.mark.parametrize(
     ("source", "options", "words"),
     [
-        ("cifar1", {}, "Did you mean cifar10?"),
+        ("cifar1", {}, "did you mean cifar10?"),
         ("no/such/folder", {}, "'no/such/folder' is neither a path"),
         ("", {}, "neither a path"),
         ("s3://bucket/train-{0..9}.tar", {}, "not a local path"),
         ("sample", {"channels": 2}, "not 2"),
         ("sample", {"image_size": 0}, "--image-size"),
-        ("sample", {"image_size": 10**6}, "4096"),
+        ("sample", {"image_size": 10**6}, "8,192"),
     ],
 )
 def test_bad_arguments_are_refused(source, options, words):

@@ -11,8 +11,7 @@ from tests.latency.test_tables import SPACE, TIMES, costs
 from zoo.cli import main
 from zoo.latency import Setup, measure, open_table, profile
 from zoo.latency.calibration import calibrate
-from zoo.latency.statistic import summarise
-from zoo.latency.timing import interleave
+from zoo.latency.timing import interleave, summarise
 
 PROFILE = ["profile", "--space", json.dumps(SPACE), "--image-size", "16", "--num-classes", "5", "--seconds", "0.05"]
 SETUPS = [("cpu", "torch"), ("cpu", "onnxruntime"), pytest.param("cuda", "torch", marks=pytest.mark.gpu)]

@@ -7,9 +7,8 @@ from zoo.errors import InputError
 from zoo.factory import create_model
 from zoo.pretrained.recipe import describe
 from zoo.pretrained.remote import Cache
-from zoo.pretrained.resolve import Source, resolve
 from zoo.pretrained.save import write_folder
-from zoo.pretrained.sources import is_remote, local_weights
+from zoo.pretrained.sources import Source, is_remote, local_weights, resolve
 
 
 def _check(name: str, source: Source, args: argparse.Namespace) -> None:

@@ -86,9 +86,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [--data SOURCE] [flags]"
     parser.add_argument("model", metavar="MODEL", help="a run's folder, a saved model, or a name with --pretrained")
     parser.add_argument("--data", metavar="SOURCE", help="an image folder, tar shards or a data set [the run's own]")
-    parser.add_argument(
-        "--split", choices=("test", "val", "train", "all"), help="the images to score [test, else val, else all]"
-    )
+    parser.add_argument("--split", choices=("test", "val", "train", "all"), help="[test, else val, else all]")
     parser.add_argument("--seed", metavar="N", help="hold val out as training with this seed did [the run's own]")
     parser.add_argument("--pretrained", action="store_true", help="a name's published weights")
     parser.add_argument("--skip-corrupt", action="store_true", help="skip and list unreadable images")
@@ -118,9 +116,7 @@ def _listing(parser: ArgumentParser) -> None:
 
 def _download(parser: ArgumentParser) -> None:
     """Fetches pretrained weights ahead of time, for machines with no network."""
-    parser.add_argument(
-        "names", nargs="+", metavar="NAME", help="a model's name, timm/NAME, a URL or hf-hub:owner/repo"
-    )
+    parser.add_argument("names", nargs="+", metavar="NAME", help="a name, timm/NAME, a URL or hf-hub:owner/repo")
     parser.add_argument("--output", metavar="FOLDER", help="also write the model as a folder that --model opens")
     parser.add_argument("--force", action="store_true", help="fetch again what is in the cache")
 

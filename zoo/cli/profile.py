@@ -9,8 +9,8 @@ import torch
 from zoo.data import load_data
 from zoo.errors import InputError
 from zoo.latency import Setup, Table, profile
-from zoo.latency.keys import distinct_layers
-from zoo.latency.template import write_template
+from zoo.latency.sheet import write_template
+from zoo.latency.table import distinct_layers
 from zoo.models.space import SMALL_IMAGES, Space, open_space
 from zoo.util.checks import MAX_IMAGE_SIZE, channel_count, check_int, class_count
 from zoo.util.files import check_writable

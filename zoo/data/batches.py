@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from zoo.data.augment import SMALL, Augment, centre_crop, rand_augment, random_resized_crop, shift
-from zoo.data.dataset import Data, Split
+from zoo.data.augment import SMALL, Augment, Framing, centre_crop, rand_augment, random_resized_crop, shift
+from zoo.data.dataset import Data, Split, generator
 from zoo.data.decode import CorruptImage, read_image
-from zoo.data.framing import Framing
-from zoo.data.holdout import generator
 from zoo.data.stores import MemoryStore
 from zoo.data.workers import default_workers, prefetch
 from zoo.errors import InputError
@@ -155,6 +153,8 @@ def _eval_batch(data: Data, split: Split, share: np.ndarray, size: int, first: i
 
 @dataclass
 class _Training:
+    """Makes this rank's share of any training step's batch."""
+
     data: Data
     split: Split
     batch_size: int
@@ -209,9 +209,5 @@ class _Training:
                 skipped.append(error.path)
                 last = f"{error.path}: {error.reason}"
                 index = int(rng.choice(self.split.indices))
-        raise InputError(
-            printable(
-                f"{MAX_SUBSTITUTES} {self.split.name} images in a row cannot be read, too many for --skip-corrupt. "
-                f"The last is {last}. Check that the data is complete and still mounted."
-            )
-        )
+        problem = f"{MAX_SUBSTITUTES} {self.split.name} images in a row cannot be read, too many for --skip-corrupt"
+        raise InputError(printable(f"{problem}. The last is {last}. Check that the data is complete and mounted."))

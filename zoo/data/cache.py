@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from zoo.errors import InputError
+from zoo.util.checks import one_line
 from zoo.util.files import draft_in, publish
 
 SYSTEM_FOLDER = Path("/usr/share/datasets")
@@ -49,9 +50,8 @@ def locate(
             if not _holds(root / layout, files):  # unless another rank fetched it meanwhile
                 _fetch(root, name, layout, download, archive)
     except (OSError, RuntimeError, http.client.HTTPException) as error:
-        reason = " ".join(str(error).split()).rstrip(".")
         raise InputError(
-            f"found no copy of {name}, and cannot download it to {root}: {reason}. "
+            f"found no copy of {name}, and cannot download it to {root}: {one_line(error).rstrip('.')}. "
             f"Name a copy with --data {name}:FOLDER."
         ) from None
     return root / layout

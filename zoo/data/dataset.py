@@ -1,13 +1,16 @@
-"""A data set as a reader finds it (`Source`) and as the trainer sees it (`Data`)."""
+"""A data set as a reader finds it (`Source`), the images held out of it, and how the trainer sees it (`Data`)."""
 
+import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from zoo.data.framing import Framing
+from zoo.data.augment import Framing
 from zoo.data.stores import Store
 from zoo.errors import InputError
+
+MAX_HELD_OUT = 50_000
 
 
 @dataclass(frozen=True)
@@ -66,3 +69,43 @@ class Data:
                 f"mean {self.mean} and std {self.std} do not fit images of {self.channels} channel(s). "
                 "Give one value of each for every channel, with std above 0."
             )
+
+
+def generator(seed: int, purpose: str, *counters: int) -> np.random.Generator:
+    """A private generator for each use, so that any draw can be made without making those before it."""
+    key = (zlib.crc32(purpose.encode()), *counters)
+    return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=key))
+
+
+def make_splits(source: Source, seed: int, search: bool) -> dict[str, Split]:
+    """`train` and `val`, `arch` for a search, and `test` where the data has one."""
+    wanted = ["val"] * (source.val is None) + ["arch"] * search
+    labels = source.train.labels
+    spare = _spare_images(labels, generator(seed, "hold out"))
+    if len(spare) < len(wanted):
+        raise InputError(
+            f"{source.name} has only {len(labels)} training images in {len(source.classes)} classes: too few to keep "
+            f"one of each class and hold out {' and '.join(wanted)} images. Add at least {len(wanted) - len(spare)}."
+        )
+    # The count does not depend on `search`, so a search and the retraining of its result share their val images.
+    usual = min(max(len(labels) // 10, len(source.classes)), MAX_HELD_OUT)
+    count = source.held_out or max(1, min(usual, len(spare) // 2))
+    splits, kept = {}, np.ones(len(labels), bool)
+    for number, name in enumerate(wanted):
+        indices = np.sort(spare[number * count : (number + 1) * count])
+        kept[indices] = False
+        splits[name] = Split(name, source.train, indices)
+    splits["train"] = Split("train", source.train, np.flatnonzero(kept))
+    own: dict[str, Store | None] = {"val": source.val, "test": source.test}
+    return splits | {name: Split(name, store, np.arange(len(store.labels))) for name, store in own.items() if store}
+
+
+def _spare_images(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """All but one image of each class, in a random order in which any stretch has the classes in proportion."""
+    shuffled = rng.permutation(len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    counts = np.bincount(labels)
+    classes = labels[by_class]
+    place = np.arange(len(labels)) - (np.cumsum(counts) - counts)[classes]
+    order = np.lexsort((rng.permutation(len(counts))[classes], (place + 0.5) / counts[classes]))
+    return by_class[order[(place < counts[classes] - 1)[order]]]

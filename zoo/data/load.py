@@ -1,6 +1,5 @@
 """From what the user gave as `--data` to a `Data`."""
 
-import difflib
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -10,16 +9,15 @@ from typing import TypeVar
 import numpy as np
 
 from zoo.data.augment import centre_crop
-from zoo.data.dataset import Data, Source
+from zoo.data.dataset import Data, Source, generator, make_splits
 from zoo.data.decode import CorruptImage, read_header, read_image
 from zoo.data.folder import find_shards, read_folder
-from zoo.data.holdout import generator, make_splits
 from zoo.data.identity import identify
 from zoo.data.named import NAMES, read_named, read_sample
 from zoo.data.shards import expand, read_shards
 from zoo.data.stores import MemoryStore, Store
 from zoo.errors import InputError
-from zoo.util.checks import MAX_IMAGE_SIZE, check_int
+from zoo.util.checks import MAX_IMAGE_SIZE, check_int, suggest
 from zoo.util.console import printable
 
 T = TypeVar("T")
@@ -118,9 +116,8 @@ def _read(source: str, skip_corrupt: bool, needs_train: bool = True) -> Source:
     if re.search(r"[*?\[{]", path):
         return read_shards(expand(path), skip_corrupt, needs_train)
     names = ["sample", *NAMES.values()]
-    close = difflib.get_close_matches(source.partition(":")[0].lower(), names, 1)
-    advice = f"Did you mean {close[0]}?" if close else f"Give an image folder, tar shards or one of {', '.join(names)}."
-    raise InputError(f"--data {source!r} is neither a path that exists nor a known data set. {advice}")
+    hint = suggest(source.partition(":")[0], names) or f". Give an image folder, tar shards or {', '.join(names)}."
+    raise InputError(f"--data {source!r} is neither a path that exists nor a known data set{hint}")
 
 
 def _probe(store: Store, skip_corrupt: bool, read: Callable[[Store, int], T]) -> list[T]:

@@ -9,8 +9,7 @@ import torch
 from tqdm import tqdm
 
 from zoo.data import Batch, Split
-from zoo.data.dataset import Source
-from zoo.data.holdout import make_splits
+from zoo.data.dataset import Source, make_splits
 from zoo.data.identity import identify
 from zoo.data.load import open_source
 from zoo.errors import InputError

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from zoo.data import Data, Split
-from zoo.data.framing import Framing
+from zoo.data.augment import Framing
 from zoo.errors import InputError
 from zoo.factory import create_model
 from zoo.models.searchable import Searchable

@@ -16,7 +16,7 @@ from zoo.models.space import SMALL_IMAGES
 from zoo.models.supernet import Supernet
 from zoo.nas.custom import Custom
 from zoo.pretrained.remote import Cache
-from zoo.pretrained.resolve import resolve
+from zoo.pretrained.sources import resolve
 from zoo.runs.metrics import require_tensorboard
 from zoo.settings import OPTIONS, Settings, flag
 from zoo.training.optimizing import make_optimizer

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from zoo.errors import InputError
 from zoo.latency.onnx_export import onnx_bytes, open_session
 from zoo.latency.setups import Setup, usable_device
-from zoo.latency.statistic import summarise
-from zoo.latency.timing import Chain, Step, interleave
+from zoo.latency.timing import Chain, Step, interleave, summarise
 from zoo.util.checks import check_int, check_number, short_repr
 
 _SECONDS = 3.0

@@ -6,12 +6,10 @@ from typing import Any
 import torch
 
 from zoo.latency.calibration import calibrate
-from zoo.latency.keys import key_of, places
 from zoo.latency.measuring import MAX_SECONDS, inputs_for, keep_scale, private_randomness, random_batch, step_for
 from zoo.latency.setups import Setup, hardware
-from zoo.latency.statistic import summarise
-from zoo.latency.table import Table
-from zoo.latency.timing import Chain, Step, interleave
+from zoo.latency.table import Table, key_of, places
+from zoo.latency.timing import Chain, Step, interleave, summarise
 from zoo.models.architecture import Architecture
 from zoo.models.layers import Layer, layers_of
 from zoo.models.mbconv import build_layer

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import InputError, naming
-from zoo.latency.keys import key_of
-from zoo.latency.table import MAX_MS, Entry, Ms, Table
+from zoo.latency.table import MAX_MS, Entry, Ms, Table, key_of
 from zoo.models.architecture import Block
 from zoo.models.layers import Layer
 from zoo.models.published import PROXYLESS_FILES

@@ -1,14 +1,23 @@
-"""Reads a CSV latency table that someone filled in, with numbers as spreadsheets in any country write them."""
+"""The CSV latency table: its empty template, and reading it back as a spreadsheet in any country saved it."""
 
+import csv
+import io
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from zoo.errors import InputError
-from zoo.latency.keys import is_key
-from zoo.latency.table import VERSION, Entry, Ms, Table
+from zoo.latency.measuring import keep_scale, private_randomness
+from zoo.latency.onnx_export import import_extra, own_onnx
+from zoo.latency.table import VERSION, Entry, Ms, Table, distinct_layers, is_key
+from zoo.models.layers import Layer
+from zoo.models.mbconv import build_layer
+from zoo.models.space import Space
 from zoo.util.checks import short_repr
+from zoo.util.files import atomic_write
 from zoo.util.schema import check_version, validate
 from zoo.util.spreadsheet import Sheet, clean, parse_sheet
 from zoo.util.text import read_text, unique_keys
@@ -18,6 +27,7 @@ _LAYER_LIKE = re.compile(r"(stem|block|head|classifier)\W?\d|.*\dx\d+x\d")
 _AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}")
 _PLAIN = re.compile(r"[-+]?(\d+|(?=[.,]\d))(?:(?P<mark>[.,])\d*)?(e[-+]?\d+)?|[-+]?(nan|inf|infinity)")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?P<group>[.,' ])\d{3}((?P=group)\d{3})*(?:(?!(?P=group))(?P<mark>[.,])\d+)?")
+SHEET_NAME = "latency.csv"
 
 
 def _read(entry: str, text: str) -> tuple[float, str | None]:
@@ -100,3 +110,45 @@ def read_times_sheet(path: Path) -> Table | None:
     times = _read_times({f"{key} (line {line})": time for line, key, time in rows}, sheet.delimiter)
     once = unique_keys((key, time) for (_, key, _), time in zip(rows, times, strict=True))
     return Table("csv", {key: Entry(time) for key, time in once.items()})
+
+
+def _sheet(layers: dict[str, Layer]) -> bytes:
+    """The empty table. Every cell starts with a letter: a spreadsheet would make a number of 3e3, and a date of 1-3."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["layer", "ms", "file", "description", "version"])
+    writer.writerows([key, "", f"layers/{key}.onnx", str(layer), f"v{VERSION}"] for key, layer in layers.items())
+    return text.getvalue().encode()
+
+
+def _is_untouched(path: Path) -> bool:
+    """Whether it is a template as we write them. Anything else may hold someone's work, in any column or form."""
+    header, row = re.escape(_sheet({}).decode()), rf'(?:([\w.-]+),,layers/\1\.onnx,.*\)"?,v{VERSION}\r\n)*'
+    with suppress(InputError):
+        return bool(re.fullmatch(header + row, read_text(path)))
+    return False
+
+
+def write_template(
+    space: Space,
+    image_size: int,
+    in_chans: int,
+    num_classes: int,
+    path: str | os.PathLike[str],
+    batch_size: int = 1,
+    force: bool = False,
+) -> tuple[Path, int]:
+    """Writes an empty table at or in `path`, and each layer as ONNX beside it. Returns the file and its rows."""
+    import_extra("onnx")
+    path = Path(path).expanduser()
+    if path.suffix.lower() != ".csv":
+        path /= SHEET_NAME
+    if os.path.exists(path) and not force and not _is_untouched(path):
+        raise InputError(f"{path} exists, and may be filled in. Give another --output, or --force to replace it")
+    layers = distinct_layers(space, image_size, in_chans, num_classes)
+    with private_randomness():
+        for key, layer in layers.items():
+            model = own_onnx(keep_scale(build_layer(layer)), [batch_size, layer.in_width, layer.in_size, layer.in_size])
+            assert model is not None
+            atomic_write(path.parent / "layers" / f"{key}.onnx", model)
+    return atomic_write(path, _sheet(layers)), len(layers)

@@ -1,10 +1,14 @@
-"""A latency table: a time for each layer, and the calibration that makes their sum a network's time."""
+"""A latency table: a time for each layer, and the calibration that makes their sum a network's time.
+
+An entry's name, such as `block-112x112x16-k5e3c32s2`, is also a file name, and stays text in a spreadsheet.
+"""
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import filterfalse
 from pathlib import Path
 from statistics import median
@@ -13,17 +17,56 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import ConfigDict
 
 from zoo.errors import InputError
-from zoo.latency.keys import distinct_layers, input_side, is_key, key_of
 from zoo.latency.setups import Setup
 from zoo.models.layers import Layer
 from zoo.models.space import SPACES, Space
 from zoo.util.files import atomic_write
 from zoo.util.schema import Amount, Count, Float, Schema, check_version, validate, within
 
+_KEY = re.compile(
+    r"(stem|head)-\d+x\d+x\d+-k\d+c\d+s\d+|block-\d+x\d+x\d+-k\d+e\d+(\.\d+)?c\d+s\d+(m\d+)?n?"
+    r"|classifier-\d+x\d+x\d+-c\d+",
+    re.ASCII,
+)
 FORMAT = "dynamic-zoo latency table"
 VERSION = 1
 MAX_MS = 1e9
 Ms = Annotated[Float, within(0, MAX_MS)]
+
+
+def key_of(layer: Layer) -> str:
+    """Layers that compute the same have the same name, however their blocks were spelled."""
+    what = f"c{layer.width}" if layer.kind == "classifier" else f"k{layer.kernel}c{layer.width}s{layer.stride}"
+    if block := layer.block:
+        plain = replace(block, mid=None, residual=block.residual or not block.keeps_shape(layer.in_width))
+        usual = plain.mid_width(layer.in_width) == block.mid_width(layer.in_width)
+        what = str(plain if usual else replace(plain, mid=block.mid))
+    return f"{layer.kind}-{layer.in_size}x{layer.in_size}x{layer.in_width}-{what}"
+
+
+def is_key(text: object) -> bool:
+    return isinstance(text, str) and len(text) < 100 and bool(_KEY.fullmatch(text))
+
+
+def input_side(key: str) -> int:
+    return int(key.split("-")[1].partition("x")[0])
+
+
+def places(space: Space, image_size: int, in_chans: int, num_classes: int) -> list[list[Layer]]:
+    """For each place of a network, in running order, the layers that can stand there."""
+    fixed, rows = space.layers(image_size, in_chans, num_classes)
+    start = 2 if space.first else 1
+    alone = [[layer] for layer in fixed]
+    return alone[:start] + [[layer for layer in row if layer] for row in rows] + alone[start:]
+
+
+def distinct_layers(space: Space, image_size: int, in_chans: int, num_classes: int) -> dict[str, Layer]:
+    """By name, each at the first place where it can stand."""
+    layers: dict[str, Layer] = {}
+    for row in places(space, image_size, in_chans, num_classes):
+        for layer in row:
+            layers.setdefault(key_of(layer), layer)
+    return layers
 
 
 class Entry(NamedTuple):

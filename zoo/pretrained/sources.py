@@ -1,30 +1,51 @@
-"""Finds the config and weights that a folder, a file, a URL or `hf-hub:owner/repo` stands for."""
+"""What a name, a folder, a file, a URL or `hf-hub:owner/repo` stands for: an architecture, options and weights."""
 
 import os
 import re
 import urllib.parse
+import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
+
+import timm
 
 from zoo.errors import InputError, naming
+from zoo.models import from_timm
+from zoo.models.space import SPACES
 from zoo.pretrained import authors
+from zoo.pretrained.build import builder_of, keywords
+from zoo.pretrained.catalog import PUBLISHED
 from zoo.pretrained.config import CONFIG_NAME, Config, parse_config
 from zoo.pretrained.remote import HUB_PREFIXES, Cache, HubFile, WebFile
 from zoo.pretrained.weights import State, read_weights
+from zoo.registry import NETWORK, REGISTRY
+from zoo.util.checks import short_repr, suggest
 from zoo.util.download import is_url
 from zoo.util.text import MAX_BYTES, read_json
 
 Location = Path | WebFile | HubFile
+TIMM_PREFIX = "timm/"
 
 
-@dataclass(frozen=True)
-class Saved:
-    """A saved model: where its config is, that config, and its weights. `weights` is None if it has none."""
+@dataclass
+class Source:
+    """A model and its weights. A name has no `config`, and its published `weights` unless timm fetches those."""
 
-    location: Location
-    config: Config
-    weights: Location | None
+    label: str
+    architecture: str
+    options: dict[str, Any] = field(default_factory=dict)
+    weights: Location | None = None
+    config: Config | None = None
+
+    @classmethod
+    def saved(cls, location: Location, config: Config, weights: Location | None) -> "Source":
+        return cls(str(location), config.architecture, config.options, weights, config)
+
+    @property
+    def is_timm(self) -> bool:
+        return builder_of(self.architecture) is None
 
 
 def is_remote(name: object) -> bool:
@@ -40,17 +61,17 @@ def read_config(path: Path, label: object = None) -> Config:
         return authors.parse_authors_config(values) if authors.is_authors_config(values) else parse_config(values)
 
 
-def _open_folder(folder: Path) -> Saved:
+def _open_folder(folder: Path) -> Source:
     path = next((folder / name for name in (CONFIG_NAME, authors.CONFIG_NAME) if (folder / name).is_file()), None)
     if path is None:
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model" / CONFIG_NAME).is_file() else ""
         raise InputError(f"{folder} holds no saved model: it has no {CONFIG_NAME} or {authors.CONFIG_NAME}{hint}")
     config = read_config(path)
     files = [folder / name for name in ([config.weights] if config.weights else authors.WEIGHTS_NAMES)]
-    return Saved(path, config, next((file for file in files if file.is_file()), files[0]))
+    return Source.saved(path, config, next((file for file in files if file.is_file()), files[0]))
 
 
-def _open_remote(name: str, cache: Cache) -> Saved:
+def _open_remote(name: str, cache: Cache) -> Source:
     file: WebFile | HubFile
     if not is_url(name):
         file = HubFile(name.partition(":")[2], CONFIG_NAME)
@@ -59,10 +80,10 @@ def _open_remote(name: str, cache: Cache) -> Saved:
     else:
         file = WebFile(name)
     config = read_config(file.get(cache, read_config, MAX_BYTES), file)
-    return Saved(file, config, file.beside(config.weights, config.weights_hash) if config.weights else None)
+    return Source.saved(file, config, file.beside(config.weights, config.weights_hash) if config.weights else None)
 
 
-def open_saved(name: str | os.PathLike[str], cache: Cache) -> Saved:
+def _open_saved(name: str | os.PathLike[str], cache: Cache) -> Source:
     """Reads and checks the config. The weights are only located."""
     if is_remote(name):
         return _open_remote(str(name), cache)
@@ -73,7 +94,7 @@ def open_saved(name: str | os.PathLike[str], cache: Cache) -> Saved:
         raise InputError(f"{path} is not a saved folder or a config file")
     config = read_config(path)
     weights = path.with_name(config.weights) if config.weights else None
-    return Saved(path, config, weights if weights and weights.exists() else None)
+    return Source.saved(path, config, weights if weights and weights.exists() else None)
 
 
 def locate_weights(name: str | os.PathLike[str]) -> Location:
@@ -92,3 +113,56 @@ def local_weights(location: Location, cache: Cache) -> Path:
 
 def fetch_weights(location: Location, cache: Cache) -> State:
     return read_weights(local_weights(location, cache), location)
+
+
+def _stored_options(config: Config) -> dict[str, Any]:
+    """Those of a config's options that its architecture takes."""
+    if (builder := builder_of(config.architecture)) is None:
+        if not from_timm.is_timm_name(config.architecture):
+            hint = suggest(config.architecture, [*REGISTRY, NETWORK, *timm.list_models()])
+            raise InputError(f"architecture {short_repr(config.architecture)} is no model of the zoo's or timm's{hint}")
+        from_timm.check_stored_options(config.options)
+        from_timm.check_size(config.architecture, config.num_classes, config.options)
+        return config.options
+    known = keywords(builder)
+    if config.architecture == NETWORK and "architecture" not in config.options:
+        raise InputError("model_args.architecture is missing")
+    if "drop_rate" in config.options and "drop_rate" not in known:
+        raise InputError(f"stochastic_depth is set, but a {config.architecture} skips no blocks")
+    for key, names in (("space", SPACES), ("latency_table", ())):
+        if isinstance(value := config.options.get(key), str) and value not in names:
+            raise InputError(
+                f"model_args.{key} must be written out, not {short_repr(value)}: a config opens no other file"
+            )
+    for key in sorted(config.options.keys() - known):
+        warnings.warn(f"model_args.{key} is ignored: {config.architecture} has no such option", stacklevel=5)
+    return {key: value for key, value in config.options.items() if key in known}
+
+
+def _unknown(name: str) -> InputError:
+    if name.startswith(TIMM_PREFIX):
+        hint = suggest(name.removeprefix(TIMM_PREFIX), timm.list_models()).replace("mean ", f"mean {TIMM_PREFIX}")
+        return InputError(f"timm has no model {short_repr(name.removeprefix(TIMM_PREFIX))}{hint}")
+    if os.sep in name or name.endswith((".json", ".config")):
+        return InputError(f"{name[:300]} is not a saved folder or a config file: there is nothing at that path")
+    hint = f" (did you mean {TIMM_PREFIX}{name}?)" if from_timm.is_timm_name(name) else suggest(name, REGISTRY)
+    return InputError(f"there is no model, folder or file {short_repr(name)}{hint}; `zoo list` prints the models")
+
+
+def resolve(name: str | os.PathLike[str], cache: Cache) -> Source:
+    """What `name` stands for. A registered name wins over a folder, which `./NAME` or a `Path` reaches."""
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"a model's name must be a string or a path, not {short_repr(name)}")
+    if isinstance(name, str):
+        if name in REGISTRY:
+            return Source(name, name, weights=PUBLISHED[name].file if name in PUBLISHED else None)
+        if name.startswith(TIMM_PREFIX) and (bare := name.removeprefix(TIMM_PREFIX)) in REGISTRY:
+            return resolve(bare, cache)
+        if name.startswith(TIMM_PREFIX) and from_timm.is_timm_name(bare):
+            return Source(name, bare)
+        if not is_remote(name) and not (name and os.path.exists(os.path.expanduser(name))):
+            raise _unknown(name)
+    saved = _open_saved(name if isinstance(name, str) else Path(name), cache)
+    assert saved.config
+    with naming(saved.label):
+        return replace(saved, options=_stored_options(saved.config))
