@@ -11,7 +11,7 @@ from torch import nn
 
 import router
 from router import OutOfStepError
-from router.backends.routed.channel import Channel, Message
+from router.backends.channel import Channel, Message
 
 from . import nets, patterns
 from .spies import collectives

@@ -16,7 +16,7 @@ from ... import torch_internals as internals
 from ...engine import Engine
 from ...errors import OutOfStepError, name_ranks, who_has_what
 from ...tensors import digest
-from .channel import Channel, Message
+from ..channel import Channel, Message
 from .index import ActiveSet, ParameterIndex
 
 _USED, _RESEND = 1, 2  # A parameter's entry in the trailer.

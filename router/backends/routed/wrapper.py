@@ -19,8 +19,8 @@ from ...engine import Backend, Engine, Forward, Frame, engines_of, register_back
 from ...gate_base import BaseGate
 from ...handshake import gather, require_same
 from ...sync import agree, shapes, share_after_join
+from ..channel import Channel
 from ..fsdp import REFUSAL as FSDP_REFUSAL
-from .channel import Channel
 from .index import ActiveSet, ParameterIndex
 from .reducer import ReducerState
 from .tracker import BackwardTracker

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...errors import OutOfStepError, name_ranks
-from ...handshake import gather, ranks_of
+from ..errors import OutOfStepError, name_ranks
+from ..handshake import gather, ranks_of
 
 _LATE = timedelta(seconds=1)
 
