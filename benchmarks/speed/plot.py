@@ -1,6 +1,6 @@
 """Draws the README's plot from runs of the speed benchmark that were saved with --json. Needs matplotlib.
 
-python -m benchmarks.speed.plot docs/speed.png Loopback=loopback.json "2 Gbit link=slow.json"
+python -m benchmarks.speed.plot docs/speed.png Loopback=loopback.json "1 Gbit link=slow.json"
 """
 
 import argparse
