@@ -13,7 +13,7 @@ from zoo.errors import InputError
 if TYPE_CHECKING:
     from zoo.depth import add_stochastic_depth, register_block
     from zoo.factory import create_model
-    from zoo.job.library import search
+    from zoo.job.launch import search
     from zoo.models.space import Space
     from zoo.pretrained.save import save_model, save_proxylessnas
     from zoo.registry import list_models
@@ -33,7 +33,7 @@ __all__ = [
 _HOMES = {
     "depth": ("add_stochastic_depth", "register_block"),
     "factory": ("create_model",),
-    "job.library": ("search",),
+    "job.launch": ("search",),
     "models.space": ("Space",),
     "pretrained.save": ("save_model", "save_proxylessnas"),
     "registry": ("list_models",),

@@ -48,7 +48,7 @@ _COUNT, _POSITIVE, _SHARE = (1, 10**6), (1e-12, 1e12), (0, 0.999999)
 class Settings:
     """A run's settings. None means that the value is chosen from the model and the data.
 
-    A field that starts as None but is not typed so, such as `lr`, is filled by `plan.resolve` before it is used.
+    A field that starts as None but is not typed so, such as `lr`, is filled by `prepare.with_defaults` before its use.
     """
 
     model: str = _model("proxyless", "a name from `zoo list`, timm/NAME, a saved folder or a config")

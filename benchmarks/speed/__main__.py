@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from benchmarks.speed import depth, supernet, trainer
 from benchmarks.speed.timing import Bench
-from zoo.job.allocator import keep_freed_memory
+from zoo.job.launch import keep_freed_memory
 from zoo.latency.setups import Setup, hardware
 
 TINY_SPACE = "{widths: [8], depths: [2], strides: [2], kernels: [3], expansions: [2, 3], stem: 8, head: 16}"

@@ -14,7 +14,7 @@ import zoo
 from benchmarks.speed.timing import Bench
 from zoo.training.loop import Loop
 from zoo.training.optimizing import GuardedOptimizer
-from zoo.training.runner import ModelRunner
+from zoo.training.trainer import ModelRunner
 
 
 def useful_share(seconds: dict[str, float]) -> float:

@@ -15,8 +15,7 @@ import safetensors.torch
 import torch
 
 from zoo.job import launch
-from zoo.training.runner import ModelRunner
-from zoo.training.trainer import PhaseTrainer
+from zoo.training.trainer import ModelRunner, PhaseTrainer
 from zoo.training.world import World
 
 from .jobs import FIXED, ROOT, SEARCH, before_step, processes, rows, saved_steps, snapshot, summary, wait_for

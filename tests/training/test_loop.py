@@ -14,8 +14,8 @@ import zoo
 from tests.models import reference
 from zoo.job import prepare
 from zoo.training import loop
-from zoo.training.runner import ModelRunner
 from zoo.training.scoring import Score
+from zoo.training.trainer import ModelRunner
 
 from .jobs import FIXED, SEARCH, SMALL, rows, summary, train_here, weights, write_shapes
 

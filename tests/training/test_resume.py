@@ -14,8 +14,7 @@ import pytest
 import torch
 
 from zoo.nas.evolution import Evolution
-from zoo.training.runner import ModelRunner
-from zoo.training.trainer import PhaseTrainer
+from zoo.training.trainer import ModelRunner, PhaseTrainer
 
 from .jobs import (
     FIXED,

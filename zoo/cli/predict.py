@@ -4,8 +4,7 @@ import argparse
 import sys
 from collections.abc import Iterator
 
-from zoo.inference.output import as_csv, as_json, as_text
-from zoo.inference.predict import Prediction, find_images, predict
+from zoo.inference.predict import Prediction, as_csv, as_json, as_text, find_images, predict
 from zoo.inference.saved import one_process, open_classifier
 from zoo.settings import check
 from zoo.util.checks import MAX_CLASSES, check_int

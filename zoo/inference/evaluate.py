@@ -14,8 +14,8 @@ from zoo.data.identity import identify
 from zoo.data.load import open_source
 from zoo.errors import InputError
 from zoo.inference.classes import match
-from zoo.inference.own_data import differs, unverified
-from zoo.inference.saved import Saved, context_for, one_process, open_classifier
+from zoo.inference.saved import Saved, context_for, differs, one_process, open_classifier, unverified
+from zoo.runs.checkpoints import data_identity
 from zoo.runs.summary import Run
 from zoo.settings import Settings
 from zoo.training.context import Context
@@ -40,7 +40,7 @@ def open_run_data(run: Run | None, data: str | None, skip_corrupt: bool) -> Sour
 
 def _is_own(run: Run, source: Source, saved: Saved, given: bool, warn: Warn) -> bool:
     channels, _, size = saved.model.pretrained_cfg["input_size"]
-    known = run.data_identity()
+    known = data_identity(run.folder)
     try:
         splits = make_splits(source, run.settings.seed, run.searched) if len(source.train.labels) else None
     except InputError:

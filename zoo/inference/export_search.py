@@ -1,7 +1,9 @@
 """Takes networks for any budgets out of one finished search."""
 
+import decimal
+import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +12,73 @@ import torch
 from zoo.data import load_data
 from zoo.errors import InputError
 from zoo.factory import create_model
-from zoo.inference.budgets import Budget, plan
 from zoo.inference.export_files import WRITERS, check_packages, write_file
-from zoo.inference.own_data import differs, unverified
-from zoo.inference.saved import one_process, refuse_own_modules
+from zoo.inference.saved import differs, one_process, refuse_own_modules, unverified
 from zoo.models.searchable import Searchable
 from zoo.nas.pricing import timed
+from zoo.pretrained.config import CONFIG_NAME
 from zoo.report import write_report
-from zoo.runs.folder import FRONT, SUPERNET, locked
-from zoo.runs.front import Export, add_to_front
+from zoo.runs.checkpoints import data_identity
+from zoo.runs.folder import EXPORTS, FRONT, SUPERNET, locked
+from zoo.runs.front import Export, add_to_front, read_front
 from zoo.runs.summary import Run
-from zoo.training.context import Context
-from zoo.training.saving import save_trained
+from zoo.training.context import Context, save_trained
 from zoo.training.scoring import recalibrate, score
 from zoo.training.world import World
 from zoo.util.console import say, warn
 from zoo.util.files import check_writable
+
+SPREAD = 6
+_FLAGS = {"ms": "--target-ms", "MMACs": "--target-macs"}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One network to export."""
+
+    target: float
+    path: list[int]
+    folder: str  # Relative to the run's.
+    done: Export | None  # An earlier export that stands.
+
+
+def _rounded_up(cost: float) -> float:
+    return float(decimal.Context(prec=3, rounding=decimal.ROUND_CEILING).create_decimal(repr(cost)))
+
+
+def spread(supernet: Searchable) -> list[float]:
+    """From the cheapest network to the likeliest, which every larger budget would give again. No two give the same."""
+    low, high = supernet.cost_range()[0], supernet.cost_of(supernet.likeliest_path())
+    found: dict[tuple[int, ...], float] = {}
+    for place in range(SPREAD):
+        target = _rounded_up(low + (high - low) * place / (SPREAD - 1))
+        found.setdefault(tuple(supernet.likeliest_path(target)), target)
+    return list(found.values())
+
+
+def plan(run: Path, supernet: Searchable, targets: Sequence[float], unit: str | None, force: bool) -> list[Budget]:
+    own = supernet.cost_unit
+    if unit not in (None, own):
+        raise InputError(
+            f"this search's costs are in {own}, so its budgets are {_FLAGS[own]}, not {_FLAGS[unit or own]}"
+        )
+    if (front := read_front(run)) and front.cost_unit != own:
+        raise InputError(f"{run / FRONT} is in {front.cost_unit} and this search in {own}. Move that file away.")
+    earlier = {export.target: export for export in front.exports} if front else {}
+    budgets = []
+    for target in sorted({supernet.check_budget(target) for target in targets}) or spread(supernet):
+        path, folder = supernet.likeliest_path(target), f"{EXPORTS}/{repr(target).removesuffix('.0')}{own.lower()}"
+        done = earlier.get(target)
+        if force or not (done and done.path == path and (run / folder / CONFIG_NAME).is_file()):
+            done = None
+            if os.path.lexists(run / folder) and not (run / folder).is_dir():
+                raise InputError(f"{run / folder} is a file, where an export's folder would go. Move it away.")
+            if not force and any((run / folder).glob("*")):
+                raise InputError(
+                    f"{run / folder} exists, and is not this export as {FRONT} has it. --force replaces it."
+                )
+        budgets.append(Budget(target, path, folder, done))
+    return budgets
 
 
 def _open_supernet(run: Run) -> Any:
@@ -46,7 +99,7 @@ def _context(run: Run, supernet: Any, source: str | None, world: World) -> Conte
         if source:
             raise
         raise InputError(f"the run's own data cannot be opened. If it has moved, give --data. ({error})") from None
-    if change := differs(run, data.identity, known := run.data_identity()):
+    if change := differs(run, data.identity, known := data_identity(run.folder)):
         raise InputError(f"{data.name} is not the data that the search ran on: {change}. Give that data as --data.")
     if known is None:
         warn(unverified(run))

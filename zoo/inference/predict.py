@@ -1,8 +1,12 @@
-"""Labels image files with a trained model."""
+"""Labels image files with a trained model, and gives the labels as text, JSON or CSV."""
 
+import csv
+import io
+import json
 import os
+import unicodedata
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,6 +24,8 @@ from zoo.settings import Settings
 from zoo.training.context import Context
 from zoo.training.world import World
 from zoo.util.console import printable
+
+VERSION = 1
 
 
 class Guess(NamedTuple):
@@ -93,3 +99,35 @@ def predict(saved: Saved, store: FileStore, world: World, top: int, batch_size: 
                 yield Prediction(
                     store.path(index), [Guess(names[at], at, p) for at, p in zip(*found[index], strict=True)]
                 )
+
+
+def as_text(predictions: Iterable[Prediction]) -> Iterator[str]:
+    for path, guesses, _ in predictions:
+        if guesses:
+            yield f"{path}: " + ", ".join(f"{guess.label} {guess.probability:.1%}" for guess in guesses)
+
+
+def as_json(predictions: Iterable[Prediction]) -> Iterator[str]:
+    """One document, written an image at a time."""
+    line = f'{{"version": {VERSION}, "images": ['
+    for place, (path, guesses, error) in enumerate(predictions):
+        yield line + "," * (place > 0)
+        top = [{"label": label, "index": index, "probability": round(share, 6)} for label, index, share in guesses]
+        line = json.dumps({"path": path} | ({"top": top} if top else {"error": error}))
+    yield line
+    yield "]}"
+
+
+def _cell(text: str) -> str:
+    """A spreadsheet runs what begins like a formula, quoted or not."""
+    text = printable(text)
+    return f"'{text}" if unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def as_csv(predictions: Iterable[Prediction]) -> Iterator[str]:
+    yield "path,rank,label,index,probability"
+    for path, guesses, _ in predictions:
+        for rank, (label, index, share) in enumerate(guesses, 1):
+            writer = csv.writer(line := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="")
+            writer.writerow([_cell(path), rank, _cell(label), index, round(share, 6)])
+            yield line.getvalue()

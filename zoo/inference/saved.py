@@ -1,4 +1,4 @@
-"""A trained model as a command is given it, and the way to show it images."""
+"""A trained model as a command is given it, the run's data, and the way to show the model images."""
 
 import os
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import torch
 
 from zoo.data import Data, Split
 from zoo.data.augment import Framing
+from zoo.data.identity import difference, some
 from zoo.errors import InputError
 from zoo.factory import create_model
 from zoo.models.searchable import Searchable
@@ -108,3 +109,20 @@ def context_for(model: Any, settings: Settings, world: World, split: Split) -> C
     )
     model.to(world.device, memory_format=torch.channels_last)
     return Context(settings, world, data)
+
+
+def differs(run: Run, identity: dict[str, Any], known: dict[str, Any] | None) -> str | None:
+    """The difference in words. With no `known` identity, only what the summary holds can be compared."""
+    if known is not None:
+        return None if known == identity else difference(known, identity)
+    if (classes := run.summary["classes"]) != identity["classes"]:
+        return f"the run's classes are {some(map(repr, classes))}, and these {some(map(repr, identity['classes']))}"
+    split, scored = run.summary["eval_split"], run.summary["eval_images"]
+    count = identity[f"{split}_images"]
+    if not scored <= count <= scored + run.summary.get("skipped_files", 0):
+        return f"the run scored {scored:,} {split} images, and this has {count:,}"
+    return None
+
+
+def unverified(run: Run) -> str:
+    return f"{run.folder} has no checkpoint left, so its data is known only by its classes and its number of images"

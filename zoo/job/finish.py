@@ -13,9 +13,8 @@ from zoo.report import write_report
 from zoo.runs.checkpoints import Checkpoint
 from zoo.runs.folder import MODEL
 from zoo.runs.summary import VERSION, Summary, cost, cost_key, is_search, summary_at, write_summary
-from zoo.training.context import Context
+from zoo.training.context import Context, save_trained
 from zoo.training.loop import Loop
-from zoo.training.saving import save_trained
 from zoo.training.scoring import Score, score
 from zoo.util.console import Console
 from zoo.util.files import writing

@@ -1,7 +1,9 @@
-"""Starts the ranks with PyTorch's launcher, or joins torchrun's, and turns their end into an exit code."""
+"""The two ways into a run: the command, which starts the ranks or joins torchrun's, and `zoo.search`."""
 
+import ctypes
 import logging
 import os
+import platform
 import signal
 import sys
 import threading
@@ -12,21 +14,31 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 import router
 from zoo.errors import InputError
-from zoo.job.allocator import keep_freed_memory
+from zoo.job.finish import Result
 from zoo.job.run import run_job
 from zoo.runs.config import with_config
 from zoo.settings import check
-from zoo.training import signals
-from zoo.training.world import Stopped, World, cores, gpus_for
+from zoo.training.world import STOPS, Stopped, World, cores, gpus_for
 from zoo.util.checks import one_line
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_POOLED = 32 << 20  # glibc's own limit.
 _GRACE = 3.0  # Seconds, many times the launcher's polling interval.
+
+
+def keep_freed_memory() -> None:
+    """glibc hands freed memory back to the system after each backward pass. This lasts for the whole process."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_POOLED)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def launch(flags: dict[str, Any]) -> int:
@@ -74,7 +86,7 @@ def _exit_with_launcher(launcher: int) -> None:
 def _rank_main(flags: dict[str, Any]) -> int:
     if launched := "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_exit_with_launcher, args=(os.getppid(),), daemon=True).start()
-        for number in signals.STOPS:
+        for number in STOPS:
             signal.signal(number, signal.SIG_DFL)  # Until training starts there is nothing to save.
     keep_freed_memory()
     world = World()
@@ -107,3 +119,30 @@ def _run(world: World, flags: dict[str, Any]) -> int:
             traceback.print_exc()
         return 1
     return 0
+
+
+def search(space: Any = None, data: Any = None, *, quiet: bool = False, **settings: Any) -> Result:
+    """Searches, fine-tunes what it finds, and writes a run folder. The result has `model`, `summary` and `folder`.
+
+    Args:
+        space: a `Space`, its name or its file; or an image classifier of your own that holds `router.Choice`s.
+            Choices without costs are timed here.
+        data: as `--data`; by default the embedded sample.
+        quiet: print nothing.
+        settings: the trainer's flags, such as `target_ms=2` or `epochs=20`.
+
+    It runs in this process, and seeds its global generators. Under `torchrun` every rank calls it.
+    """
+    own_model = space if isinstance(space, nn.Module) else None
+    flags = check({"space": None if own_model is not None else space, "data": data} | settings)
+    for name in {"model", "nproc"}.intersection(flags):
+        raise TypeError(f"search takes no {name}: it searches `space`, on the ranks that torchrun started")
+    world = World()
+    try:
+        return run_job(world, flags, own_model, quiet)
+    except Stopped as stop:
+        raise (
+            KeyboardInterrupt if stop.signal_number == signal.SIGINT else SystemExit(128 + stop.signal_number)
+        ) from None
+    finally:
+        world.close()

@@ -1,4 +1,4 @@
-"""Everything that can refuse a run before it trains: its settings, data, model, table and budget."""
+"""Everything that is settled before a run trains: its settings, data, model and phases."""
 
 import dataclasses
 from dataclasses import replace
@@ -15,15 +15,18 @@ from zoo.models.searchable import Output
 from zoo.models.space import SMALL_IMAGES
 from zoo.models.supernet import Supernet
 from zoo.nas.custom import Custom
+from zoo.nas.strategies import DEFAULT, STRATEGIES
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.sources import resolve
 from zoo.runs.metrics import require_tensorboard
-from zoo.settings import OPTIONS, Settings, flag
+from zoo.settings import OPTIONS, Settings, fill, flag
 from zoo.training.optimizing import make_optimizer
+from zoo.training.phase import Phase, steps_in
 from zoo.training.world import World
 from zoo.util.checks import one_line
 from zoo.util.console import Console
 
+_SGD_FAMILY = ("sgd", "momentum", "nesterov", "lars", "larc", "nlars", "nlarc")
 _NEED_A_SUPERNET = ("space", "latency_table", "target_ms", "target_macs", "estimator")
 
 
@@ -48,7 +51,9 @@ def check_settings(settings: Settings, world: World) -> None:
     Augment(rand_augment=settings.rand_augment)
 
 
-def kind_of(settings: Settings, console: Console) -> Kind:
+def kind_of(settings: Settings, console: Console, own_model: bool) -> Kind:
+    if own_model:
+        return Kind(searches=True)
     source = resolve(settings.model, Cache(None))
     searches, config = source.architecture == "proxyless", source.config
     for name, option in OPTIONS.items() if not searches else ():
@@ -159,3 +164,21 @@ def check_same_model(saved: dict[str, str], model: nn.Module) -> None:
                 f"cannot resume: the model has changed. Its {key} was {saved.get(key, 'absent')} "
                 f"and is now {facts.get(key, 'absent')}. Restore it, or give another --output folder."
             )
+
+
+def with_defaults(settings: Settings, per_epoch: int, searches: bool, trained: bool) -> Settings:
+    """Fills in what depends on the model and the data. A full rate would wipe out weights that are `trained`."""
+    sgd = settings.optimizer.lower().rpartition("_")[2].startswith(_SGD_FAMILY)
+    lr = (0.1 if sgd else 5e-3) / (10 if trained else 1)
+    settings = fill(settings, lr=lr, weight_decay=5e-4 if sgd else 0.05)
+    if not searches:
+        return settings
+    settings = fill(settings, estimator=DEFAULT, finetune_epochs=8.0, search_lr=settings.lr, finetune_lr=settings.lr)
+    return STRATEGIES[settings.estimator].with_defaults(settings, per_epoch)
+
+
+def make_phases(settings: Settings, per_epoch: int, searches: bool) -> list[Phase]:
+    if not searches:
+        return [Phase("train", steps_in(settings.epochs, per_epoch), settings.lr)]
+    last = Phase("finetune", steps_in(settings.finetune_epochs, per_epoch), settings.finetune_lr)
+    return [*STRATEGIES[settings.estimator].phases(settings, per_epoch), last]

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from zoo.data import Data, steps_per_epoch
+from zoo.data import steps_per_epoch
 from zoo.errors import InputError
 from zoo.job import finish, prepare
 from zoo.job.finish import Result
-from zoo.job.plan import make_phases, resolve
 from zoo.models.searchable import Searchable
 from zoo.nas import pricing
 from zoo.nas.custom import Custom
@@ -20,14 +19,12 @@ from zoo.nas.strategies import STRATEGIES
 from zoo.runs import checkpoints, config
 from zoo.runs.folder import SUPERNET, claim
 from zoo.settings import Settings
-from zoo.training import signals
-from zoo.training.context import Context
+from zoo.training.context import Context, save_trained
 from zoo.training.loop import Loop
 from zoo.training.phase import Phase
-from zoo.training.saving import save_trained
 from zoo.training.scoring import recalibrate
 from zoo.training.trainer import PhaseTrainer
-from zoo.training.world import World
+from zoo.training.world import World, deferred_stops
 from zoo.util.console import Console
 
 Saved = checkpoints.Checkpoint | None
@@ -42,13 +39,13 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
         world.on_rank0(lambda: prepare.check_settings(settings, world))
         context, model = _set_up(world, settings, own_model, saved, console)
         settings, data = context.settings, context.data
-        phases = make_phases(settings, context.per_epoch, isinstance(model, Searchable))
+        phases = prepare.make_phases(settings, context.per_epoch, isinstance(model, Searchable))
         if saved:
             _check_length(saved, settings, phases)
         world.connect(settings.timeout)
         finish.announce(console, context, model, folder, saved)
 
-        stack.enter_context(signals.deferred())
+        stack.enter_context(deferred_stops())
         world.on_rank0(lambda: config.write_inputs(folder, settings, getattr(model, "latency_table", None)))
         constants = {
             "settings": config.stored(settings),
@@ -80,9 +77,7 @@ def _open_run(stack: ExitStack, flags: dict[str, Any], console: Console) -> tupl
 def _set_up(
     world: World, settings: Settings, own_model: nn.Module | None, saved: Saved, console: Console
 ) -> tuple[Context, Any]:
-    kind = world.broadcast_from_rank0(
-        lambda: prepare.kind_of(settings, console) if own_model is None else prepare.Kind(True)
-    )
+    kind = world.broadcast_from_rank0(lambda: prepare.kind_of(settings, console, own_model is not None))
     data = prepare.open_data(settings, kind, world, saved)
     if data.notice:
         console.say(data.notice)
@@ -91,18 +86,15 @@ def _set_up(
 
     def build() -> tuple[Any, Settings, Any]:
         built, given = (model, settings) if model is not None else prepare.build_model(settings, kind, data)
-        given = resolve(given, steps_per_epoch(data.train, given.batch_size), kind.searches, kind.trained)
+        given = prepare.with_defaults(given, steps_per_epoch(data.train, given.batch_size), kind.searches, kind.trained)
+        given = replace(given, image_size=data.image_size)
         prepare.try_model(built, given, data, world)
         if saved:
             prepare.check_same_model(saved["facts"], built)
         if kind.searches:
             pricing.price(built, given, data, world, saved, console)
             given = pricing.set_budget(built, given)
-        return (
-            None if built is model else built,
-            replace(given, image_size=data.image_size),
-            pricing.stored_costs(model),
-        )
+        return None if built is model else built, given, pricing.stored_costs(model)
 
     built, settings, costs = world.broadcast_from_rank0(build)
     if model is None:
@@ -110,16 +102,10 @@ def _set_up(
     else:
         pricing.price(model, settings, data, world, {"costs": costs}, console)
         pricing.set_budget(model, settings)
-    data = _normalised_for(model, kind, settings, data)
+    if settings.pretrained or (kind.saved and kind.trained):  # The weights expect their own normalisation.
+        data = replace(data, mean=tuple(model.pretrained_cfg["mean"]), std=tuple(model.pretrained_cfg["std"]))
     context = Context(settings, world, data, set(saved["corrupt"] if saved else ()), own_model is not None)
     return context, model.to(world.device, memory_format=torch.channels_last)
-
-
-def _normalised_for(model: Any, kind: prepare.Kind, settings: Settings, data: Data) -> Data:
-    """Trained weights expect the normalisation that they were trained with."""
-    if settings.pretrained or (kind.saved and kind.trained):
-        return replace(data, mean=tuple(model.pretrained_cfg["mean"]), std=tuple(model.pretrained_cfg["std"]))
-    return data
 
 
 def _check_length(saved: checkpoints.Checkpoint, settings: Settings, phases: list[Phase]) -> None:

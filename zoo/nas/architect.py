@@ -17,8 +17,7 @@ from zoo.settings import Settings, fill
 from zoo.training.context import Context
 from zoo.training.optimizing import GuardedOptimizer
 from zoo.training.phase import Phase, PhaseRunner, steps_in
-from zoo.training.runner import ModelRunner
-from zoo.training.trainer import PhaseTrainer
+from zoo.training.trainer import ModelRunner, PhaseTrainer
 
 _SNAPSHOTS = 100  # Of the probabilities, in one search's metrics.
 _FEW_UPDATES = 40  # With fewer, noise decides most choices.

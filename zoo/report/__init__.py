@@ -6,12 +6,11 @@ from pathlib import Path
 
 from zoo.errors import InputError
 from zoo.pretrained.sources import read_config
-from zoo.report.curves import curves
+from zoo.report.curves import curves, tradeoff
 from zoo.report.history import History
 from zoo.report.markup import Html, figure, join, tag
 from zoo.report.network import diagram, gates
 from zoo.report.style import STYLE
-from zoo.report.tradeoff import tradeoff
 from zoo.runs.folder import METRICS, MODEL, REPORT
 from zoo.runs.summary import Summary, cost, is_search
 from zoo.util.files import atomic_write

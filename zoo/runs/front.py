@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from zoo.errors import naming
 from zoo.runs.folder import FRONT
@@ -31,16 +31,9 @@ class Export:
     path: list[Count]
 
 
-@dataclass
-class Front:
+class Front(Schema):
     """The file's content."""
 
-    cost_unit: str
-    exports: list[Export] = field(default_factory=list)
-    stored: dict[str, Any] = field(default_factory=dict)  # The file as it was read, with any keys of the user's.
-
-
-class _File(Schema):
     cost_unit: Literal["ms", "MMACs"]
     exports: list[Export]
 
@@ -50,13 +43,12 @@ def read_front(run: Path) -> Front | None:
         return None
     with naming(path):
         check_version((stored := read_json(path)).get("version"), VERSION)
-        file = validate(_File, stored)
-    return Front(file.cost_unit, file.exports, stored)
+        return validate(Front, stored)
 
 
 def add_to_front(run: Path, cost_unit: str, export: Export) -> None:
     """Takes the place of an export with the same budget. The caller holds the run's lock."""
-    stored = (read_front(run) or Front(cost_unit)).stored
+    stored = read_json(run / FRONT) if read_front(run) else {}  # As it is, with any keys of the user's.
     rows = {row["target"]: row for row in stored.get("exports", ())}
     rows[export.target] = rows.get(export.target, {}) | asdict(export)
     values = stored | {"version": VERSION, "cost_unit": cost_unit, "exports": [rows[key] for key in sorted(rows)]}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from zoo.errors import InputError, naming
-from zoo.runs import checkpoints, config
+from zoo.runs import config
 from zoo.runs.folder import CONFIG, MODEL, SUMMARY
 from zoo.settings import Settings
 from zoo.util.checks import MAX_CLASSES
@@ -105,6 +105,3 @@ class Run:
     @property
     def searched(self) -> bool:
         return is_search(self.summary)
-
-    def data_identity(self) -> dict[str, Any] | None:
-        return checkpoints.data_identity(self.folder)

@@ -1,18 +1,24 @@
-"""What every part of a run shares: its settings, ranks and data, and the ways to read that data."""
+"""What every part of a run shares: its settings, ranks and data, and the ways to read that data and store a model."""
 
 import hashlib
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
+import router
 from zoo.data import Augment, Batch, Data, Split, eval_batches, steps_per_epoch, to_device, train_batches
+from zoo.data.augment import centre_share
+from zoo.pretrained.save import save_model
 from zoo.settings import Settings
 from zoo.training.world import World
+from zoo.util.files import atomic_write
 
 
 @dataclass
@@ -79,3 +85,16 @@ class Context:
         parts, scale = self.settings.accumulate, self.world.size / self.settings.batch_size
         pairs = zip(images.tensor_split(parts), targets.tensor_split(parts), strict=True)
         return [(part, labels, len(part) * scale) for part, labels in pairs]
+
+
+def save_trained(context: Context, model: Any, folder: Path) -> None:
+    """A model of the user's own classes has no config that could build it: only its weights are stored."""
+    data = context.data
+    if not context.own_model:
+        # Scoring must see images as training did.
+        model.pretrained_cfg = model.pretrained_cfg | {"interpolation": "bilinear", "crop_mode": "center"}
+        model.pretrained_cfg["crop_pct"] = centre_share(data.image_size)
+        save_model(model, folder, classes=data.classes, input_size=data.image_size, mean=data.mean, std=data.std)
+        return
+    state = {key: value.cpu().contiguous().clone() for key, value in router.strip(model.state_dict()).items()}
+    atomic_write(folder / "model.safetensors", safetensors.torch.save(state))

@@ -14,11 +14,10 @@ import router
 from zoo.errors import InputError
 from zoo.runs import checkpoints
 from zoo.runs.metrics import Metrics, Row
-from zoo.training import signals
 from zoo.training.context import Context
 from zoo.training.phase import Phase, PhaseRunner
 from zoo.training.scoring import Score, score
-from zoo.training.world import Stopped
+from zoo.training.world import Stopped, requested_stop
 from zoo.util.console import Console
 
 MAX_SKIPS = 10  # In a row.
@@ -96,7 +95,7 @@ class Loop:
         self.save(runner)
 
     def _look_ahead(self, runner: PhaseRunner, step: int) -> Callable[[], None]:
-        problem: Exception | None = signals.requested()
+        problem: Exception | None = requested_stop()
         try:
             runner.fetch(step)
         except InputError as error:

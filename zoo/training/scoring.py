@@ -11,8 +11,8 @@ from torch.optim.swa_utils import update_bn
 
 from zoo.data import Batch, Split
 from zoo.errors import InputError
-from zoo.training import signals
 from zoo.training.context import Context
+from zoo.training.world import check_stop
 
 RECALIBRATION_IMAGES = 2048
 
@@ -42,7 +42,7 @@ def score_sums(context: Context, model: nn.Module, batches: Iterable[Batch], out
     model.eval()
     try:
         for batch in batches:
-            signals.check()
+            check_stop()
             images, labels = context.tensors(batch)
             if len(labels):
                 with context.autocast():
@@ -75,7 +75,7 @@ def recalibration_batches(context: Context, images: int, unsharded: bool = False
 def recalibrate_locally(context: Context, model: nn.Module, batches: Iterable[Batch], parts: int) -> None:
     def inputs() -> Iterator[Tensor]:
         for batch in batches:
-            signals.check()
+            check_stop()
             yield from context.tensors(batch)[0].tensor_split(parts)
 
     with context.autocast():

@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +17,8 @@ from torch import Tensor
 
 from zoo.errors import InputError
 
+STOPS = (signal.SIGINT, signal.SIGTERM)
+_received: list[int] = []
 T = TypeVar("T")
 _JOIN = timedelta(minutes=30)
 _SETUP = timedelta(hours=3)  # A rank may have a data set to download or to list.
@@ -148,3 +152,26 @@ class World:
         if self.size > 1:
             dist.broadcast_object_list(box, 0, self._host)
         return box[0]
+
+
+@contextmanager
+def deferred_stops() -> Iterator[None]:
+    """Turns SIGTERM and Ctrl-C into a request for the loop. A repeat, as from the launcher, changes nothing."""
+    _received.clear()
+    numbers = STOPS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _: _received.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        _received.clear()
+
+
+def requested_stop() -> Stopped | None:
+    return Stopped(_received[0]) if _received else None
+
+
+def check_stop() -> None:
+    if stop := requested_stop():
+        raise stop

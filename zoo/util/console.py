@@ -12,7 +12,6 @@ from tqdm import tqdm
 from zoo.errors import InputError
 
 _LINE_SECONDS = 10
-_BROKEN_PIPE = 141  # As a shell reports a command that SIGPIPE ended.
 
 
 def printable(text: str) -> str:
@@ -33,7 +32,7 @@ def say(line: str) -> None:
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would fail again as it exits.
         if isinstance(error, BrokenPipeError):
-            raise SystemExit(_BROKEN_PIPE) from None
+            raise
         raise InputError(f"cannot write the output: {error.strerror}") from None
 
 
@@ -54,7 +53,7 @@ class Console:
 
     def say(self, text: str) -> None:
         if self._speaks:
-            with suppress(OSError, SystemExit, InputError):  # A closed pipe or a full log must not end a week's run.
+            with suppress(OSError, InputError):  # A closed pipe or a full log must not end a week's run.
                 say(text)
 
     def warn(self, text: str) -> None:
