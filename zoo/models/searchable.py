@@ -51,7 +51,7 @@ class Searchable(nn.Module):
         return torch.cat([choice.logits.detach().softmax(0) for choice in self.choices().values()])
 
     def costs(self) -> list[tuple[float, ...]]:
-        return [choice.costs for choice in self.choices().values()]
+        return [choice.costs or () for choice in self.choices().values()]
 
     def cost_of(self, path: Sequence[int]) -> float:
         return total(self.fixed_cost, (row[pick] for row, pick in zip(self.costs(), path, strict=True)))

@@ -30,7 +30,7 @@ def price(model: Searchable, settings: Settings, data: Data, world: World, saved
             model.fixed_cost, rows = saved["costs"]
             for choice, row in zip(model.choices().values(), rows, strict=True):
                 choice.costs = row
-        elif None in model.costs():
+        elif not all(model.costs()):
             model.measure((data.channels, data.image_size, data.image_size), setup)
         return
     assert isinstance(model, Supernet)
