@@ -2,10 +2,12 @@
 
 from collections import OrderedDict
 
+import torch
 from torch import Tensor, nn
 
 from zoo.errors import InputError
 from zoo.models.architecture import Block
+from zoo.models.depthwise import with_fast_depthwise
 from zoo.models.layers import Layer
 
 BN_EPS = 1e-3
@@ -38,7 +40,9 @@ class MBConv(nn.Module):
         self.project = conv_bn(mid, block.width, 1, act=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.project(self.depthwise(self.expand(x)))
+        y = self.expand(x)
+        y = self.depthwise(y) if torch.jit.is_scripting() else with_fast_depthwise(self.depthwise, y)
+        y = self.project(y)
         return x + y if self.residual else y
 
     def extra_repr(self) -> str:
