@@ -1,4 +1,4 @@
-"""A routed model under Lightning with `static_graph=True`. `--manual` searches, by manual optimization.
+"""A routed model under Lightning. `--manual` searches, by manual optimization.
 
 torchrun --nproc-per-node 2 examples/with_lightning.py [--manual]
 """
@@ -8,10 +8,10 @@ import sys
 import lightning
 import torch
 from common import batch, say, small_network
-from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
 import router
+from router.integrations.lightning import RoutedStrategy
 
 
 class Automatic(lightning.LightningModule):
@@ -49,7 +49,7 @@ class Manual(Automatic):
 trainer = lightning.Trainer(
     accelerator="cuda" if torch.cuda.device_count() > 1 else "cpu",
     devices=2,
-    strategy=DDPStrategy(static_graph=True),
+    strategy=RoutedStrategy(),
     max_epochs=1,
     barebones=True,
 )

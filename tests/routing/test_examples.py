@@ -61,7 +61,8 @@ def test_an_example_runs_under_torchrun():
         ("accumulate_and_stop.py --one-route", "stopped early"),
         ("with_lightning.py", "step 29"),
         ("with_lightning.py --manual", "step 29"),
-        ("with_accelerate.py", "step 29"),
+        ("with_accelerate.py", "step 59"),
+        ("with_trainer.py", "step 30"),
     ],
 )
 def test_the_example_learns_and_its_ranks_agree(command, says):

@@ -7,8 +7,6 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-import router
-
 from . import patterns
 from .twin import OPTIMIZERS, Real, Twin
 
@@ -65,16 +63,9 @@ def fit(twin, pattern, strategy):
 def strategy(routed):
     from lightning.pytorch.strategies import DDPStrategy
 
-    class Tuned(DDPStrategy):
-        def _setup_model(self, model):
-            return router.distribute(model, device_ids=self.determine_ddp_device_ids())
+    from router.integrations.lightning import RoutedStrategy
 
-        def pre_backward(self, closure_loss):
-            """Both hooks drive DDP's reducer, and `distribute` has none."""
-
-        post_backward = pre_backward
-
-    return Tuned() if routed else DDPStrategy(static_graph=True)
+    return RoutedStrategy() if routed else DDPStrategy(static_graph=True)
 
 
 @pytest.mark.ranks(2)
@@ -93,9 +84,12 @@ def test_lightning_matches_the_reference(routed, manual):
 def test_accelerate_matches_the_reference(routed):
     from accelerate import Accelerator, DistributedDataParallelKwargs
 
+    from router.integrations.accelerate import RoutedAccelerator
+
     with as_launched():
-        accelerator = Accelerator(cpu=True, kwargs_handlers=[DistributedDataParallelKwargs(static_graph=True)])
-        twin = Twin("distribute" if routed else lambda model, **_: accelerator.prepare(model))
+        options = [] if routed else [DistributedDataParallelKwargs(static_graph=True)]
+        accelerator = (RoutedAccelerator if routed else Accelerator)(cpu=True, kwargs_handlers=options)
+        twin = Twin(lambda model, **_: accelerator.prepare(model))
         assert twin.ddp.static_graph
         twin.optimizers[0], twin.backward = accelerator.prepare(twin.optimizers[0]), accelerator.backward
         for _ in range(STEPS):

@@ -32,6 +32,7 @@ class ReducerState:
     group: dist.ProcessGroup
     channel: Channel
     chunk_bytes: int
+    reduce_dtype: torch.dtype | None
     divide_by_all: bool = True  # Under `join`: rather than by the ranks that still have inputs.
     unused: set[int] = field(default_factory=set)  # Forecast, but found to get no gradient on any rank.
     trailer: Message | None = None  # The last one, if this rank has not read it.
@@ -110,6 +111,8 @@ class Reduction:
         with torch.no_grad():
             grads = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in parameters]
             chunk.flat = internals.flatten(grads).div_(self._divisor)
+            if self._state.reduce_dtype is not None and not chunk.flat.is_complex():
+                chunk.flat = chunk.flat.to(self._state.reduce_dtype)
         chunk.work = dist.all_reduce(chunk.flat, group=self._state.group, async_op=True)
 
     def _receive(self, chunk: _Chunk, skip: set[int]) -> None:

@@ -17,6 +17,7 @@ from .index import ActiveSet
 from .reducer import ReducerState, Reduction
 
 Untracked = Callable[[], tuple[ActiveSet, bool] | None]  # The arguments of `track` for a forward that is still running.
+_trackers: "weakref.WeakSet[BackwardTracker]" = weakref.WeakSet()
 
 
 @dataclass(eq=False)
@@ -44,7 +45,11 @@ class BackwardTracker:
         self._changed: set[int] = set()
         self._running: list[PendingForward] | None = None
         self._reduction: Reduction | None = None
-        self._accumulates = False
+        self._accumulates = self.always_syncs = False
+        for other in _trackers:  # An earlier wrapper of these weights must not take this one's backward for its own.
+            if other.state.index.indices(state.index.parameters):
+                other._newest = None
+        _trackers.add(self)
         handles = [_hook(p, partial(_on_gradient, weakref.ref(self), i)) for i, p in enumerate(state.index.parameters)]
         weakref.finalize(self, lambda: [handle.remove() for handle in handles])
         weakref.finalize(self, state.channel.drain)
@@ -113,7 +118,7 @@ class BackwardTracker:
 
     def _start(self) -> None:
         # A `no_sync` forward syncs too if the backward that should have carried its gradients is over.
-        if self._running and any(forward.sync or forward.reductions < self._reductions for forward in self._running):
+        if any(self.always_syncs or f.sync or f.reductions < self._reductions for f in self._running or ()):
             due = self._widen_window()
             self._reduction = Reduction(self.state, self._window, due, self._before_reduction())
 

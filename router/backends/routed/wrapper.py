@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
 from types import SimpleNamespace
@@ -26,16 +28,27 @@ from .reducer import ReducerState
 from .tracker import BackwardTracker
 
 _CHUNK_MB = 4
+_REDUCE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_TWICE = "the model is wrapped twice, by distribute and by another DistributedDataParallel: keep distribute alone"
 _UNSUPPORTED = ("mixed_precision", "delay_all_reduce_named_params", "param_to_hook_all_reduce")
 
 
 def distribute(
-    model: nn.Module, *, timeout: float | timedelta | None = None, **ddp_options: Any
+    model: nn.Module,
+    reduce_dtype: torch.dtype | None = None,
+    *,
+    timeout: float | timedelta | None = None,
+    **ddp_options: Any,
 ) -> DistributedDataParallel:
-    """Collective. Wraps the model in a `DistributedDataParallel` that averages only the active gradients.
+    """Collective. Wraps any model in a `DistributedDataParallel` that averages only the gradients that ranks have.
 
-    A rank waits `timeout` (seconds; by default the process group's) for the others, then raises, naming them.
+    Gradients travel as `reduce_dtype`, by default their own type. A rank waits `timeout` (seconds; by default the
+    process group's) for the others, then raises, naming them.
     """
+    if isinstance(model, RoutedDataParallel) and reduce_dtype is None and timeout is None and not ddp_options:
+        return model
+    if reduce_dtype is not None and reduce_dtype not in _REDUCE_DTYPES:
+        raise ValueError(f"reduce_dtype is one of {_REDUCE_DTYPES} or None, not {reduce_dtype!r}")
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("distribute needs a process group: call torch.distributed.init_process_group first")
     for option in _UNSUPPORTED:
@@ -47,11 +60,13 @@ def distribute(
         timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
         if timeout <= timedelta(0):
             raise ValueError(f"the timeout must be positive, not {timeout.total_seconds():g} s")
-    return RoutedDataParallel(model, timeout, ddp_options)
+    return RoutedDataParallel(model, timeout, ddp_options, reduce_dtype)
 
 
 def _refusal(model: nn.Module) -> str:
     for name, module in model.named_modules():
+        if isinstance(module, DistributedDataParallel):
+            return _TWICE
         if internals.is_sharded(module):
             return FSDP_REFUSAL
         if isinstance(module, BaseGate) and module.engine is None:
@@ -65,8 +80,11 @@ class RoutedDataParallel(internals.BareDDP):
     """What `distribute` returns: DDP's interface, with a `BackwardTracker` in place of its reducer."""
 
     _tracker: BackwardTracker | None = None
+    reduce_dtype: torch.dtype | None = None
 
-    def __init__(self, model: nn.Module, timeout: timedelta | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self, model: nn.Module, timeout: timedelta | None, options: dict[str, Any], reduce_dtype: torch.dtype | None
+    ) -> None:
         engines = engines_of(model)
         if options.get("device_mesh") is not None:
             group = options["device_mesh"].get_group(0)
@@ -75,14 +93,14 @@ class RoutedDataParallel(internals.BareDDP):
             group = options["process_group"] = next(group for group in given if group is not None)
         # Before DDP's own checks, which raise on some ranks and leave the rest waiting.
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-        answers = gather((_refusal(model), shapes(model)), group, device)
+        answers = gather((_refusal(model), [*shapes(model), f"reduce_dtype={reduce_dtype}"]), group, device)
         for refusal, _ in answers:
             if refusal:
                 raise RuntimeError(refusal)
         agree(engines, group, device)
         require_same([layout for _, layout in answers], group, "the ranks built different models")
         super().__init__(model, **options)
-        self.static_graph = True
+        self.static_graph, self.reduce_dtype = True, reduce_dtype
         self.timeout = timeout or internals.timeout_of(group, device)
         self.forwards: list[tuple[Engine, nn.Module, Forward]] = []  # Those inside the running call.
         self._chunk_bytes = int((options.get("bucket_cap_mb") or _CHUNK_MB) * 2**20)
@@ -99,7 +117,7 @@ class RoutedDataParallel(internals.BareDDP):
             engines = engines_of(self.module)
             channel = Channel(self.process_group, self.device, self.timeout)
             index = ParameterIndex(self.module, self.parameters_to_ignore)
-            state = ReducerState(index, engines, self.process_group, channel, self._chunk_bytes)
+            state = ReducerState(index, engines, self.process_group, channel, self._chunk_bytes, self.reduce_dtype)
             self._tracker = BackwardTracker(state, self._backend.before_reduction, self._backend.untracked)
             for engine in engines:
                 engine.backend = weakref.ref(self._backend)
@@ -121,6 +139,8 @@ class RoutedDataParallel(internals.BareDDP):
     def _begin(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         self.forwards.clear()
         if torch.is_grad_enabled():
+            if (outer := internals.active_ddp()) is not None and outer is not self and self in outer.modules():
+                raise RuntimeError(_TWICE)
             if self._tracker is not None:
                 self._tracker.recover()
             if internals.join_throws(self):  # Before SyncBatchNorm's collectives, which a joined rank cannot match.
@@ -136,6 +156,16 @@ class RoutedDataParallel(internals.BareDDP):
             return output
         tracker = self._connect()
         return tracker.track(output, tracker.state.index.active(self.forwards), self.require_backward_grad_sync)
+
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        """A backward in this block averages the gradients, even if its forward ran under `no_sync`."""
+        tracker = self._connect()
+        before, tracker.always_syncs = tracker.always_syncs, True
+        try:
+            yield
+        finally:
+            tracker.always_syncs = before
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
         raise RuntimeError(

@@ -1,0 +1,77 @@
+"""What every framework needs: DDP's options as `distribute` takes them, and the streams in a checkpoint."""
+
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from ..backends.routed.wrapper import distribute
+from ..engine import engines_of
+from ..sync import adopt
+
+STREAMS = "router_streams"  # The key in a checkpoint that is a dict, and the file's stem in one that is a folder.
+_VERSION = 1
+_COMPRESSED: dict[object, torch.dtype] = {bf16_compress_hook: torch.bfloat16, fp16_compress_hook: torch.float16}
+Models = Mapping[str, nn.Module]
+
+
+def wrap(model: nn.Module, options: Mapping[str, Any], comm_hook: object = None) -> DistributedDataParallel:
+    """`distribute`, given what a framework would give DDP. A hook that only casts becomes `reduce_dtype`."""
+    if isinstance(model, DistributedDataParallel):
+        return distribute(model)
+    kept = {name: value for name, value in options.items() if name not in ("static_graph", "find_unused_parameters")}
+    if comm_hook in _COMPRESSED:
+        kept["reduce_dtype"] = _COMPRESSED[comm_hook]
+    elif comm_hook is not None:
+        raise ValueError(
+            "distribute sends other tensors in each step, so of the communication hooks it takes only the bf16 and "
+            f"fp16 ones, not {getattr(comm_hook, '__name__', comm_hook)}"
+        )
+    return distribute(model, **kept)
+
+
+def streams_of(models: Models) -> dict[str, Any]:
+    """The seed and step of each router, to store beside weights that may be only an adapter's. Empty with no gates."""
+    streams = {name: [list(engine.stream.get()) for engine in engines_of(model)] for name, model in models.items()}
+    return {"version": _VERSION, "streams": streams} if any(streams.values()) else {}
+
+
+def restore_streams(models: Models, saved: Any, source: object) -> None:
+    """Loads what `streams_of` gave, after the weights. With nothing saved, warns if the routes would start again."""
+    engines = {name: found for name, model in models.items() if (found := engines_of(model))}
+    if not saved:
+        if any(all(engine.stream.get()[1] == 0 for engine in found) for found in engines.values()):
+            warnings.warn(f"{source} holds no route stream, so the routes start from their first step", stacklevel=3)
+        return
+    try:
+        if saved["version"] != _VERSION:
+            raise ValueError(f"they have format version {saved['version']}, which needs a newer dynamic-zoo")
+        streams = {name: [(int(seed), int(step)) for seed, step in held] for name, held in saved["streams"].items()}
+        for name, found in engines.items():
+            if streams.get(name) and len(streams[name]) != len(found):
+                raise ValueError(f"they are for {len(streams[name])} routers, and the model has {len(found)}")
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"cannot load the route streams of {source}: {error!r}") from None
+    for name, found in engines.items():
+        if streams.get(name):
+            adopt(found, streams[name])
+
+
+def write_streams(models: Models, folder: str) -> None:
+    if streams := streams_of(models):
+        Path(folder, f"{STREAMS}.json").write_text(json.dumps(streams) + "\n")
+
+
+def read_streams(models: Models, folder: str) -> None:
+    path = Path(folder, f"{STREAMS}.json")
+    try:
+        saved = json.loads(path.read_bytes()) if path.exists() else None
+    except ValueError as error:
+        raise ValueError(f"cannot load the route streams of {path}: {error}") from None
+    restore_streams(models, saved, folder)
