@@ -9,12 +9,13 @@ from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
-from common import batch, job, say, small_network
+from common import batch, run, say, small_network
 from torch import nn
 
 import router
 
-with job() as device:
+
+def train(device: torch.device) -> None:
     model = small_network().to(device)
     ddp = router.distribute(model)
     optimizer = torch.optim.AdamW(ddp.parameters(), lr=0.02)
@@ -40,3 +41,6 @@ with job() as device:
             break
     router.verify(ddp)
     say("the ranks agree")
+
+
+run(train)

@@ -6,7 +6,7 @@ torchrun --nproc-per-node 2 examples/checkpointing.py [--reentrant]
 import sys
 
 import torch
-from common import batch, job, say
+from common import batch, run, say
 from torch import Tensor, nn
 
 import router
@@ -29,7 +29,7 @@ class Deep(nn.Module):
         return self.head(x.mean((2, 3)))
 
 
-with job() as device:
+def train(device: torch.device) -> None:
     model = router.attach(Deep(12, "--reentrant" in sys.argv)).to(device)
     ddp = router.distribute(model)
     optimizer = torch.optim.AdamW(ddp.parameters(), lr=0.01)
@@ -47,3 +47,6 @@ with job() as device:
     say(f"the first block was kept {kept} times, and its BatchNorm updated {updates} times")
     router.verify(ddp)
     say("the ranks agree")
+
+
+run(train)

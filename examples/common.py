@@ -1,18 +1,18 @@
 """What the examples share: a job under torchrun, toy data and a small routed network."""
 
+import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # DDP imports it. After `init_process_group`, it would hold the group for ever.
 from torch import nn
 
 import router
 
 
-@contextmanager
-def job() -> Iterator[torch.device]:
+def run(train: Callable[[torch.device], None]) -> None:
     """One GPU a rank over NCCL if there are enough, else the CPU over gloo. Each rank gets its own seed."""
     cuda = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if cuda else torch.device("cpu")
@@ -20,8 +20,11 @@ def job() -> Iterator[torch.device]:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if cuda else "gloo")
     torch.manual_seed(dist.get_rank())
-    yield device
+    train(device)
     dist.barrier()
+    # The group's threads end with its last reference, and one that outlives Python can abort the process. So the
+    # wrappers are local to `train`, and are gone by now.
+    gc.collect()
     dist.destroy_process_group()
 
 

@@ -4,7 +4,7 @@ torchrun --nproc-per-node 2 examples/own_resnet.py
 """
 
 import torch
-from common import batch, job, say
+from common import batch, run, say
 from torch import Tensor, nn
 
 import router
@@ -26,7 +26,7 @@ class Bottleneck(nn.Module):
         return x.relu()
 
 
-with job() as device:
+def train(device: torch.device) -> None:
     blocks = [Bottleneck(16, survival=1 - 0.5 * depth / 4) for depth in range(1, 5)]
     model = nn.Sequential(conv(3, 16, 3), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 3))
     ddp = nn.parallel.DistributedDataParallel(router.attach(model).to(device), static_graph=True)
@@ -40,3 +40,6 @@ with job() as device:
         say(f"step {step}: kept {list(model.router.route.values())}, loss {loss.item():.3f}")
     router.verify(ddp)
     say("the ranks agree")
+
+
+run(train)

@@ -6,7 +6,7 @@ torchrun --nproc-per-node 2 examples/own_search.py [--checkpoint]
 import sys
 
 import torch
-from common import batch, job, say
+from common import batch, run, say
 from torch import Tensor, nn
 
 import router
@@ -35,7 +35,7 @@ class Supernet(nn.Module):
         return self.head(x.mean((2, 3))), 0.01 * self.router.expected_cost()
 
 
-with job() as device:
+def train(device: torch.device) -> None:
     model = router.attach(Supernet("--checkpoint" in sys.argv)).to(device)
     ddp = router.distribute(model)
     weights = [parameter for name, parameter in model.named_parameters() if not name.endswith("logits")]
@@ -56,3 +56,6 @@ with job() as device:
     say(f"likeliest candidates: {[int(choice.logits.argmax()) for choice in model.choices]}")
     router.verify(ddp)
     say("the ranks agree")
+
+
+run(train)

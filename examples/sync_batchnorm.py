@@ -8,7 +8,7 @@ SyncBatchNorm needs GPUs. On the CPU this keeps plain BatchNorm.
 import copy
 
 import torch
-from common import batch, job, say
+from common import batch, run, say
 from torch import Tensor, nn
 
 import router
@@ -39,7 +39,7 @@ class Pyramid(nn.Module):
         return self.head(scales[1].mean((2, 3)))
 
 
-with job() as device:
+def train(device: torch.device) -> None:
     plain = router.attach(Pyramid()).to(device, torch.float64)
     if device.type == "cuda":
         nn.SyncBatchNorm.convert_sync_batchnorm(plain)
@@ -58,3 +58,6 @@ with job() as device:
     say("checkpointing changed no weight and no statistic")
     router.verify(checkpointed)
     say("the ranks agree")
+
+
+run(train)

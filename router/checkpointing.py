@@ -32,7 +32,7 @@ class _Run:
 
     @internals.eager
     def __init__(self, module: nn.Module, arguments: Any, compiler: object) -> None:
-        self._module, self._compiler = module, compiler
+        self._module, self._compiler, self._threads = module, compiler, torch.get_num_threads()
         self._tensors = tensors_in(arguments)
         self._arguments = _Template(arguments, self._tensors)
         self._output: _Template | None = None
@@ -55,6 +55,10 @@ class _Run:
         with nullcontext() if self._output is None else scratch_buffers(self._module):
             if not self._compiler:
                 return self._flatten(self._module(*args, **kwargs))
+            # A GPU's backward has a thread of its own, which takes its count from whichever thread last set one.
+            # With another count the compiler would build other graphs, which save other tensors.
+            if torch.get_num_threads() != self._threads:
+                torch.set_num_threads(self._threads)
             call = own_copy(self._module, "checkpointed", call_module, "")
             return self._flatten(internals.call_under(self._compiler, call, self._module, args, kwargs))
 

@@ -12,6 +12,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from tests.device import standin
+
 # Forking from a server that has imported torch saves seconds a launch, and shares no threads with pytest.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed"])
@@ -21,6 +23,9 @@ def _rank_main(rank, world, backend, folder, pipe):
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank)
+    elif backend == standin.NAME:  # Over gloo.
+        standin.install()
+        backend = "gloo"
     dist.init_process_group(
         backend, init_method=f"file://{folder}/store", rank=rank, world_size=world, timeout=timedelta(seconds=120)
     )

@@ -55,7 +55,7 @@ def test_to_device_normalises_with_the_datas_current_statistics(device, channels
     data = load_data(channels=channels)
     (batch,) = take(1, data, batch_size=512, pin_memory=True, workers=1 if device == "cuda" else 0)
     assert (batch.images.dtype, batch.labels.dtype) == (torch.uint8, torch.int64)
-    assert batch.images.is_pinned() == torch.cuda.is_available()
+    assert batch.images.is_pinned() == torch.accelerator.is_available()
     images, labels = to_device(batch, data, device)
     assert abs(images.mean()) < 0.1 and abs(images.std() - 1) < 0.1
     assert images.stride() == (784 * channels, 1, 28 * channels, channels) and labels.device.type == device

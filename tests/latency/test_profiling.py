@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from tests.latency.test_tables import SPACE, TIMES, costs
 from zoo.cli import main
 from zoo.latency import Setup, measure, open_table, profile
 from zoo.latency.calibration import calibrate
-from zoo.latency.timing import interleave, summarise
+from zoo.latency.setups import batch_for
+from zoo.latency.timing import interleave, summarise, waits_for_host
 
 PROFILE = ["profile", "--space", json.dumps(SPACE), "--image-size", "16", "--num-classes", "5", "--seconds", "0.05"]
-SETUPS = [("cpu", "torch"), ("cpu", "onnxruntime"), pytest.param("cuda", "torch", marks=pytest.mark.gpu)]
+SETUPS = [("cpu", "torch"), ("cpu", "onnxruntime")]
 
 
 @pytest.mark.parametrize(("device", "runtime"), SETUPS)
@@ -103,3 +105,29 @@ def test_each_layer_gets_its_own_time_and_spread_from_a_scripted_clock(monkeypat
     assert entries.pop(noisy).spread > 0.1
     assert {key: entry.ms for key, entry in entries.items()} == pytest.approx({key: TIMES[key] for key in entries})
     assert {entry.spread for entry in entries.values()} == {0}
+
+
+def test_a_gpu_is_timed_on_more_images_the_smaller_they_are():
+    assert [batch_for("cuda", size) for size in (512, 224, 112, 64, 28)] == [64, 64, 256, 512, 1024]
+    assert batch_for("cpu", 28) == 1
+
+
+def test_kernels_are_chosen_as_in_training(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    seen = set()
+    interleave(lambda _: [(None, [("step", lambda _: seen.add(torch.backends.cudnn.benchmark))])], Setup(), 0)
+    assert (seen, torch.backends.cudnn.benchmark) == ({True}, False)
+
+
+@pytest.mark.parametrize(("kernel_ms", "waits"), [(0.2, True), (3, False)])
+def test_a_gpu_that_outruns_its_launches_is_noticed(kernel_ms, waits, monkeypatch):
+    clock = {"host": 0.0, "gpu": 0.0}
+
+    def launch(_):
+        clock["host"] += 1e-3
+        clock["gpu"] = max(clock.values()) + kernel_ms * 1e-3
+
+    monkeypatch.setattr("zoo.latency.timing.time", SimpleNamespace(perf_counter=lambda: clock["host"]))
+    monkeypatch.setattr("zoo.latency.timing.usable_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda _: clock.update(host=max(clock.values())))
+    assert waits_for_host((None, [(index, launch) for index in range(10)]), Setup()) == waits

@@ -43,8 +43,6 @@ def pytest_pyfunc_call(pyfuncitem):
     options = dict(mark.kwargs)
     alone = options.pop("alone", False)  # For a test that leaves the processes unfit for the next.
     launch = _ranks(*mark.args, **options)
-    if launch.backend == "nccl" and torch.cuda.device_count() < launch.world:
-        pytest.skip(f"needs {launch.world} GPUs")
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
     launch.run(partial(pyfuncitem.obj, **arguments), timeout=200)
     if alone:

@@ -125,7 +125,7 @@ def assert_checkpointing_changes_nothing(
 
 def train_pyramids(wrapper, reentrant, norm, device):
     plain = router.attach(Pyramid(norm)).to(device, torch.float64)
-    if device == "cuda":
+    if device != "cpu":
         nn.SyncBatchNorm.convert_sync_batchnorm(plain)
     checkpointed = copy.deepcopy(plain)
     checkpointed.reentrant = reentrant

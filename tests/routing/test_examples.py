@@ -40,10 +40,19 @@ def assert_trained(printed):
     assert printed.endswith("the ranks agree\n")
 
 
-def test_an_example_runs_under_torchrun():
+# A thread of gloo's that frees a tensor while Python exits aborts the process, though seldom.
+THEN_LOOK_FOR_THREADS = """
+import pathlib, own_resnet
+names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+assert "gloo" not in str(names), names
+"""
+
+
+def test_an_example_runs_under_torchrun_and_leaves_no_thread_behind(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "examples/own_resnet.py"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    (script := tmp_path / "script.py").write_text(THEN_LOOK_FOR_THREADS)
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(script)]
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'examples'}"}
     printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True, timeout=200)
     assert_trained(printed)
     assert len(set(re.findall(r"kept \[.*\]", printed))) > 3

@@ -21,7 +21,7 @@ def run_uneven(twin, pattern, counts, by_all):
             active = [rank for rank, count in enumerate(counts) if step < count]
             twin.step(pattern, ranks=active, divisor=twin.world if by_all else len(active))
     if counts[twin.rank] == max(counts):
-        torch.testing.assert_close(list(twin.model.parameters()), list(twin.plain.parameters()))
+        torch.testing.assert_close([p.cpu() for p in twin.model.parameters()], list(twin.plain.parameters()))
     router.verify(twin.ddp)
     twin.copy_weights()
     twin.steps = 1
@@ -122,7 +122,7 @@ HALVES = (
     ("gate", 0.5, nets.LIN),
     ("res", ("choice", nets.LIN, nets.LIN, nets.ZERO)),
 )
-OVERFLOWS = (4, 5)  # A weight step and an architecture step, on rank 1 alone.
+OVERFLOWS = (4, 5)  # A weight step and an architecture step, on the last rank alone.
 
 
 class Scaled:
@@ -141,7 +141,7 @@ class Scaled:
         with torch.autocast(self.device, self.dtype):
             y, cost = model(batch(step, rank, 0).float().to(self.device))
             loss = y.float().square().mean() + 0.01 * cost
-        return self.scaler.scale(loss * (1e38 if rank == 1 and step in OVERFLOWS else 1))
+        return self.scaler.scale(loss * (1e38 if rank == dist.get_world_size() - 1 and step in OVERFLOWS else 1))
 
     def step(self, phase):
         self.scaler.unscale_(self.optimizers[phase])
@@ -162,8 +162,9 @@ def train_scaled(wrapper, dtype, device):
         with model.router.phase(phase):
             ours.loss(ddp, step, dist.get_rank()).backward()
         with reference.ordered(model.router.route, phase):
-            for rank in range(2):
-                (theirs.loss(plain, step, rank) / 2).backward(inputs=theirs.weights if step % 3 < 2 else theirs.logits)
+            for rank in range(dist.get_world_size()):
+                loss = theirs.loss(plain, step, rank) / dist.get_world_size()
+                loss.backward(inputs=theirs.weights if step % 3 < 2 else theirs.logits)
         ours.step(phase)
         theirs.step(phase)
     assert ours.scaler.get_scale() == theirs.scaler.get_scale() == 256 / 2 ** len(OVERFLOWS)

@@ -37,7 +37,7 @@ def train_here(*flags):
     """In the test's own process, on one rank."""
     from zoo.cli import main
 
-    return main(["train", "--nproc", "1", *map(str, flags)])
+    return main(["train", "--nproc", "1", "--device", "cpu", *map(str, flags)])
 
 
 def rows(folder):
@@ -87,6 +87,8 @@ def _job_main(flags, folder, log, patch):
     os.setsid()
     os.chdir(folder)
     os.environ["OMP_NUM_THREADS"] = "1"
+    if "cuda" not in flags:  # Beside a GPU the ranks are spawned, and would not inherit `patch`.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for number in (1, 2):
         os.dup2(descriptor, number)
@@ -147,7 +149,7 @@ class Jobs:
             job.kill()
 
 
-def before_step(step, action):
+def before_step(step, action, patch=setattr):
     """For a patch: calls `action()` when a rank is about to take the run's `step`-th step since it started."""
     from zoo.nas.evolution import Evolution
     from zoo.training.trainer import PhaseTrainer
@@ -161,4 +163,4 @@ def before_step(step, action):
                 action()
             return original(self, at)
 
-        kind.step = counted
+        patch(kind, "step", counted)

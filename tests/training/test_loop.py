@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 import zoo
 from tests.models import reference
-from zoo.job import prepare
 from zoo.training import loop
 from zoo.training.scoring import Score
 from zoo.training.trainer import ModelRunner
@@ -127,25 +126,3 @@ def test_a_timm_model_trains_with_real_skipping(jobs, shapes):
     flags = ["--model", "timm/convnext_atto", "--drop-rate", 0.3, "--image-size", 32, "--epochs", 0.5]
     jobs.run(*SMALL, *flags, "--data", shapes, "--output", "run")
     assert len(zoo.create_model(jobs.folder / "run" / "model").router.sample()) == 12
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("flags", [[], ["--amp", "fp16", "--estimator", "two-path"], ["--sync-bn"], ["--compile"]])
-def test_a_search_learns_on_every_gpu(jobs, shapes, flags):
-    options = ["--device", "cuda", "--epochs", 6, "--finetune-epochs", 8, "--data", shapes, "--output", "run"]
-    job = jobs.start(*SEARCH, *options, *flags, nproc=min(2, torch.cuda.device_count()))
-    assert job.wait(280) == 0, job.output
-    assert summary(jobs.folder / "run")["accuracy"] > 0.8
-
-
-def sync_batchnorm_without_its_gpu_kernel():
-    torch.nn.SyncBatchNorm.forward = torch.nn.BatchNorm2d.forward
-    torch.nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *_: None
-    prepare.check_settings = lambda *_: None
-
-
-def test_a_search_with_sync_batchnorm_can_be_averaged_timed_and_saved(jobs, shapes):
-    flags = ["--sync-bn", "--ema-decay", 0.9, "--data", shapes, "--output", "run"]
-    jobs.run(*SEARCH, *flags, patch=sync_batchnorm_without_its_gpu_kernel)
-    assert summary(jobs.folder / "run")["measured_ms"] > 0
-    assert zoo.create_model(jobs.folder / "run" / "model").num_classes == 3

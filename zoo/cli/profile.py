@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from zoo.data import load_data
 from zoo.errors import InputError
 from zoo.latency import Setup, Table, profile
+from zoo.latency.setups import batch_for
 from zoo.latency.sheet import write_template
 from zoo.latency.table import distinct_layers
 from zoo.models.space import SMALL_IMAGES, Space, open_space
@@ -64,6 +66,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"time each file on your device, fill in the ms column, and search with --latency-table {path}")
         return
     path, subject = _table_path(args), _subject(args)
+    setup = replace(setup, batch_size=args.batch_size or batch_for(setup.device, subject[1]))
     print(f"timing {len(distinct_layers(*subject))} layers at {subject[1]} px: {setup}", flush=True)
     table = profile(*subject, setup, seconds=args.seconds)
     table.save(path)

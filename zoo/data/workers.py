@@ -32,7 +32,7 @@ def default_workers(world_size: int) -> int:
 
 def prefetch(make: Callable[[int], T], numbers: range, workers: int, pin_memory: bool) -> Generator[T, None, None]:
     """Yields `make(n)` for each number, in order. To be pinned, a result needs a `pin_memory` method."""
-    pin_memory = pin_memory and torch.cuda.is_available()
+    pin_memory = pin_memory and torch.accelerator.is_available()
     if workers == 0:
         for number in numbers:
             result: Any = make(number)

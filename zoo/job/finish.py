@@ -35,8 +35,10 @@ def announce(console: Console, context: Context, model: nn.Module, folder: Path,
     data, world = context.data, context.world
     sizes = ", ".join(f"{len(split):,} {split.name}" for split in (data.train, data.arch, data.val, data.test) if split)
     console.say(f"Data: {data.name}, {len(data.classes)} classes, {data.image_size} px; {sizes} images.")
-    ranks = f"{world.size} ranks over {'NCCL' if world.device.type == 'cuda' else 'gloo'}"
+    ranks = f"{world.size} ranks over {'NCCL' if world.backend == 'nccl' else world.backend}"
     console.say(f"Run: {folder}, {ranks if world.size > 1 else 'one process'} on {world.device.type}.")
+    if world.shares_gpus:
+        console.warn("there are more ranks than GPUs, so ranks share them. One rank for each GPU is faster.")
     if isinstance(model, Searchable):
         cheapest, costliest = model.cost_range()
         span = f"{len(model.choices())} choices, {cheapest:.4g} to {costliest:.4g} {model.cost_unit}"

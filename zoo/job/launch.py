@@ -59,8 +59,9 @@ def launch(flags: dict[str, Any]) -> int:
         rdzv_endpoint="localhost:0",
         local_addr="localhost",
         max_restarts=0,
-        # Forking saves each rank its imports. This process has started neither CUDA nor a thread pool.
-        start_method="fork" if sys.platform == "linux" and not gpus else "spawn",
+        # Forking saves each rank its imports. But where there is a GPU, even a job on the CPU asks CUDA about it,
+        # which fails after a fork: the launcher has asked first.
+        start_method="fork" if sys.platform == "linux" and not torch.accelerator.device_count() else "spawn",
     )
     for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
         logging.getLogger(name).setLevel(logging.CRITICAL)  # The ranks say what went wrong.

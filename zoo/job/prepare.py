@@ -44,7 +44,7 @@ def check_settings(settings: Settings, world: World) -> None:
     if settings.batch_size < world.size * settings.accumulate:
         parts = f" in {settings.accumulate} micro-batches each" * (settings.accumulate > 1)
         raise InputError(f"--batch-size {settings.batch_size} is too small to be shared by {world.size} ranks{parts}")
-    if settings.sync_bn and world.device.type != "cuda":
+    if settings.sync_bn and world.device.type == "cpu":
         raise InputError("--sync-bn needs GPUs: PyTorch's SyncBatchNorm does not run on the CPU")
     if settings.tensorboard:
         require_tensorboard()

@@ -9,13 +9,14 @@ from zoo.latency.calibration import calibrate
 from zoo.latency.measuring import MAX_SECONDS, inputs_for, keep_scale, private_randomness, random_batch, step_for
 from zoo.latency.setups import Setup, hardware
 from zoo.latency.table import Table, key_of, places
-from zoo.latency.timing import Chain, Step, interleave, summarise
+from zoo.latency.timing import Chain, Step, interleave, summarise, waits_for_host
 from zoo.models.architecture import Architecture
 from zoo.models.layers import Layer, layers_of
 from zoo.models.mbconv import build_layer
 from zoo.models.network import Network
 from zoo.models.space import Space, open_space
 from zoo.util.checks import MAX_IMAGE_SIZE, channel_count, check_int, check_number, class_count
+from zoo.util.console import warn
 
 CALIBRATION_NETWORKS = 16
 DEFAULT_SECONDS = 6.0
@@ -74,6 +75,11 @@ def profile(
         return [*wholes, *((inputs[0], path) for path in paths)]
 
     results = summarise(interleave(round_of, setup, seconds))
+    if waits_for_host(wholes[0], setup):
+        warn(
+            f"at batch {setup.batch_size} the GPU waits for the host, so this table times launches and not candidates. "
+            "Measure one with zoo profile and a larger --batch-size, and give it as --latency-table."
+        )
     entries = {key: results[key] for row in rows for key, _ in row}
     networks = [layers_of(architecture, image_size, in_chans, num_classes) for architecture in architectures]
     layer_times = [[entries[key_of(layer)].ms for layer in layers] for layers in networks]

@@ -1,5 +1,6 @@
 """How something is timed, and on what."""
 
+import math
 import platform
 import re
 from contextlib import suppress
@@ -16,6 +17,7 @@ from zoo.util.checks import short_repr
 from zoo.util.schema import Int, validate_fields, within
 
 GPU_BATCH = 64  # At batch 1 a GPU waits for the host, and every candidate costs the same.
+MAX_GPU_BATCH = 1024  # Of 28 px, whose maps are then as large as those of 64 images of 224 px after their stem.
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ class Setup:
         if self.batch_size is None:
             vars(self)["batch_size"] = 1 if str(self.device) == "cpu" else GPU_BATCH
         validate_fields(self)
-        if not re.fullmatch(r"cpu|(cuda|mps|xpu)(:\d{1,2})?", self.device):
-            raise InputError(f"device must be cpu, cuda, cuda:N, mps or xpu, not {short_repr(self.device)}")
+        if not re.fullmatch(r"cpu|(?!cpu)[a-z]{2,16}(:\d{1,2})?", self.device):
+            raise InputError(f"device must be cpu, or a GPU such as cuda or cuda:N, not {short_repr(self.device)}")
         if self.runtime == "onnxruntime" and self.device != "cpu":
             raise InputError(f"ONNX Runtime is timed on the CPU only; for {self.device}, fill in a CSV table")
 
@@ -43,15 +45,23 @@ class Setup:
         return f"{self.runtime} on {self.device}, batch {self.batch_size}, {threads}"
 
 
+def batch_for(device: str, image_size: int) -> int:
+    """The batch at which to time images of this size. A GPU needs more small ones, or it only waits for launches."""
+    if device == "cpu":
+        return 1
+    doublings = max(0, int(2 * math.log2(224 / image_size)))
+    return min(GPU_BATCH << doublings, MAX_GPU_BATCH)
+
+
 def usable_device(setup: Setup) -> torch.device:
     """The setup's device. Checked here and not in `Setup`, because a table measured on a GPU must open anywhere."""
-    device = torch.device(setup.device)
-    if device.type != "cpu":
-        backend = torch.get_device_module(device)
-        count = backend.device_count() if backend.is_available() else 0
-        if (device.index or 0) >= count:
-            raise InputError(f"cannot time on {device}: PyTorch sees {count} {device.type} devices here")
-    return device
+    kind, _, index = setup.device.partition(":")
+    if kind != "cpu":
+        found = torch.accelerator.current_accelerator()
+        count = torch.accelerator.device_count() if found is not None and found.type == kind else 0
+        if int(index or 0) >= count:
+            raise InputError(f"cannot time on {setup.device}: PyTorch sees {count} {kind} devices here")
+    return torch.device(setup.device)
 
 
 def _processor() -> str:
@@ -66,6 +76,6 @@ def hardware(setup: Setup) -> dict[str, str]:
     device = usable_device(setup)
     found = {"cpu": _processor(), "system": f"{platform.system()} {platform.machine()}"}
     found[setup.runtime] = str((torch if setup.runtime == "torch" else import_extra(setup.runtime)).__version__)
-    if device.type in ("cuda", "xpu"):
+    if device.type not in ("cpu", "mps"):
         found["gpu"] = torch.get_device_module(device).get_device_name(device)
     return found

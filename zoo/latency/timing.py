@@ -31,21 +31,24 @@ MAX_SAMPLES = 500_000
 _LARGE_BLOCK = 31 << 20
 NEIGHBOURS = 2  # On each side.
 _PASSES = 8
+_LAUNCH_BOUND = 0.9  # The share of a pass that the host spends on launches.
 _NTH_FASTEST = 3
 _SHORTEST_MS = 1e-6  # A clock may give 0.
 
 
 @contextmanager
 def timing_conditions(setup: Setup) -> Iterator[None]:
-    threads, collecting = torch.get_num_threads(), gc.isenabled()
+    threads, collecting, tuning = torch.get_num_threads(), gc.isenabled(), torch.backends.cudnn.benchmark
     torch.empty(_LARGE_BLOCK, dtype=torch.uint8, device="cpu")
     try:
         torch.set_num_threads(setup.threads)
+        torch.backends.cudnn.benchmark = True  # As in training, or the kernels timed would be other ones.
         gc.disable()
         with torch.inference_mode(), torch.autocast(torch.device(setup.device).type, enabled=False):
             yield
     finally:
         torch.set_num_threads(threads)
+        torch.backends.cudnn.benchmark = tuning
         if collecting:
             gc.enable()
 
@@ -60,12 +63,12 @@ def _host_times(chain: Chain, wait: Callable[[], None] | None) -> list[float]:
     return [(end - start) * 1e3 for start, end in pairwise(marks)]
 
 
-def _cuda_times(chain: Chain, device: torch.device) -> list[float]:
+def _event_times(chain: Chain, device: torch.device) -> list[float]:
     """The host does not wait between steps, so launches overlap with kernels as they do in a whole network."""
     x, steps = chain
-    with torch.cuda.device(device):
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(steps) + 1)]
-        torch.cuda.synchronize()
+    with torch.accelerator.device_index(device.index):
+        events = [torch.Event(device, enable_timing=True) for _ in range(len(steps) + 1)]
+        torch.accelerator.synchronize()
         events[0].record()
         for (_, step), event in zip(steps, events[1:], strict=True):
             x = step(x)
@@ -75,9 +78,24 @@ def _cuda_times(chain: Chain, device: torch.device) -> list[float]:
 
 
 def _times(chain: Chain, device: torch.device) -> list[float]:
-    if device.type == "cuda":
-        return _cuda_times(chain, device)
-    return _host_times(chain, None if device.type == "cpu" else lambda: torch.accelerator.synchronize(device))
+    if device.type in ("cpu", "mps", "xpu"):
+        return _host_times(chain, None if device.type == "cpu" else lambda: torch.accelerator.synchronize(device))
+    return _event_times(chain, device)
+
+
+def waits_for_host(chain: Chain, setup: Setup) -> bool:
+    """Whether a GPU ends a warm chain as soon as the host has launched it. Its times are then those of the launches."""
+    if (device := usable_device(setup)).type == "cpu":
+        return False
+    shares = []
+    with timing_conditions(setup):
+        for _ in range(MIN_ROUNDS):
+            torch.accelerator.synchronize(device)
+            launching = sum(_host_times(chain, None))
+            launched = time.perf_counter()
+            torch.accelerator.synchronize(device)
+            shares.append(launching / (launching + (time.perf_counter() - launched) * 1e3))
+    return bool(np.median(shares) > _LAUNCH_BOUND)
 
 
 def _enough(rounds: int, elapsed: float, seconds: float) -> bool:

@@ -9,6 +9,7 @@ from torch import nn
 from zoo.data import Data
 from zoo.errors import InputError
 from zoo.latency import Setup, measure, open_table, profile
+from zoo.latency.setups import batch_for
 from zoo.models.searchable import Searchable
 from zoo.models.supernet import Supernet
 from zoo.nas.custom import Custom
@@ -22,7 +23,7 @@ _BUDGET_SHARE = 0.4  # Of the way from the cheapest network to the costliest.
 
 def price(model: Searchable, settings: Settings, data: Data, world: World, saved: Any, console: Console) -> None:
     """Gives the choices their costs: a resumed run's, the table's, or those measured now."""
-    setup = Setup(world.device.type)
+    setup = Setup(world.device.type, batch_size=batch_for(world.device.type, data.image_size))
     if isinstance(model, Custom):
         if settings.latency_table is not None or settings.target_macs is not None:
             raise InputError("tables price the zoo's own blocks. Give your choices costs, or none to have them timed.")
@@ -70,4 +71,5 @@ def timed(context: Context, supernet: Searchable, network: nn.Module) -> tuple[f
         with suppress(InputError):  # The table's runtime is not installed here.
             setup = Setup(kind, setup.runtime, setup.batch_size, setup.threads)
             return measure(network, shape, setup), str(setup)
-    return measure(network, shape, Setup(device)), str(Setup(device))
+    setup = Setup(device, batch_size=batch_for(device, data.image_size))
+    return measure(network, shape, setup), str(setup)

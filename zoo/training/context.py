@@ -36,9 +36,14 @@ class Context:
         return steps_per_epoch(self.data.train, self.settings.batch_size)
 
     @property
+    def _on_gpu(self) -> bool:
+        return self.world.device.type != "cpu"
+
+    @property
     def amp_dtype(self) -> torch.dtype | None:
-        if self.settings.amp == "auto" and self.world.device.type == "cuda":
-            return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        if self.settings.amp == "auto" and self._on_gpu:
+            native = torch.get_device_module(self.world.device).is_bf16_supported(including_emulation=False)
+            return torch.bfloat16 if native else torch.float16
         return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.settings.amp)
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -54,12 +59,12 @@ class Context:
         seed = self.seed_for(*purpose, 0 if same_on_all_ranks else self.world.rank)
         torch.default_generator.manual_seed(seed)
         np.random.seed(seed % 2**32)
-        if self.world.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        if self._on_gpu:
+            torch.get_device_module(self.world.device).manual_seed(seed)
 
     def _loading(self, unsharded: bool) -> dict[str, Any]:
         share = {} if unsharded else {"rank": self.world.rank, "world_size": self.world.size}
-        return share | {"workers": self.settings.workers, "pin_memory": self.world.device.type == "cuda"}
+        return share | {"workers": self.settings.workers, "pin_memory": self._on_gpu}
 
     def training(
         self, split: Split, purpose: str, start: int = 0, plain: bool = False, unsharded: bool = False

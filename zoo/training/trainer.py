@@ -20,6 +20,21 @@ from zoo.training.optimizing import GuardedOptimizer, Statistics, make_optimizer
 from zoo.training.phase import Phase, PhaseRunner
 
 
+def _set_group(model: nn.Module, group: Any) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.SyncBatchNorm):
+            module.process_group = group
+
+
+def _share_statistics(model: nn.Module, group: Any) -> None:
+    """Converts each BatchNorm once: converting timm's `SyncBatchNormAct` again would drop its activation."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+                parent.add_module(name, convert_sync_batchnorm(child))
+    _set_group(model, group)
+
+
 class ModelRunner:
     """Runs the forward and backward passes of a global batch."""
 
@@ -31,16 +46,14 @@ class ModelRunner:
         if settings.checkpoint_activations:
             model.set_grad_checkpointing()  # type: ignore[operator]
         if settings.sync_bn and world.size > 1:
-            convert_sync_batchnorm(model, world.group)  # In place, below the root.
+            _share_statistics(model, world.group)
         self._ddp = router.distribute(model, process_group=world.group) if world.size > 1 else None
         module: nn.Module = model if self._ddp is None else self._ddp
         self._call = torch.compile(module) if settings.compile else module
 
     def close(self) -> None:
         """A model that holds a process group cannot be copied."""
-        for module in self._model.modules():
-            if isinstance(module, nn.SyncBatchNorm):
-                module.process_group = None
+        _set_group(self._model, None)
 
     def accumulate(
         self,

@@ -1,5 +1,6 @@
 """The ranks of a job, and how they fail and stop together."""
 
+import gc
 import os
 import secrets
 import signal
@@ -13,12 +14,16 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+# Its default arguments hold the default group, and so its threads, for ever if it is first imported after that is made.
+import torch.distributed.nn
 from torch import Tensor
 
 from zoo.errors import InputError
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
 _received: list[int] = []
+_LACK_FLOAT64 = ("mps", "xpu")  # All or some of these devices. Scores are summed in it.
 T = TypeVar("T")
 _JOIN = timedelta(minutes=30)
 _SETUP = timedelta(hours=3)  # A rank may have a data set to download or to list.
@@ -37,10 +42,12 @@ def cores() -> int:
 
 
 def gpus_for(device: str) -> int:
-    """How many GPUs the job may use. Counting them does not start CUDA."""
-    count = 0 if device == "cpu" else torch.cuda.device_count()
-    if device == "cuda" and not count:
-        raise InputError("--device cuda, but PyTorch finds no GPU")
+    """How many of PyTorch's accelerators the job may use. Counting them does not start CUDA."""
+    found = torch.accelerator.current_accelerator()
+    wanted = found is not None and device in ("auto", found.type) and found.type not in _LACK_FLOAT64
+    count = torch.accelerator.device_count() if wanted else 0
+    if device not in ("auto", "cpu") and not count:
+        raise InputError(f"--device {device}, but PyTorch finds no GPU")
     return count
 
 
@@ -78,29 +85,37 @@ class World:
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self.device = torch.device("cpu")
+        self.backend = "gloo"  # Of `group`.
+        self.shares_gpus = False
         self.group: Any = None
         self._host: Any = None if self._owns_group or self.size == 1 else dist.new_group(None, _SETUP, "gloo")
 
     def use(self, device: str) -> None:
+        """Collective. Takes this rank's GPU, if `--device` allows one."""
         with self.raise_on_all_ranks():
-            if 0 < (gpus := gpus_for(device)) <= self.local_rank:
-                raise InputError(f"{self.local_size} ranks on one machine need as many GPUs, and it has {gpus}")
-        if len(set(self.gather(gpus > 0))) > 1:
+            gpus = gpus_for(device)
+        have_gpus, too_few = zip(*self.gather((gpus > 0, gpus <= self.local_rank)), strict=True)
+        if len(set(have_gpus)) > 1:
             raise InputError("some of the job's machines have no GPU. Give --device cpu, or leave them out.")
-        if gpus:
-            self.device = torch.device("cuda", self.local_rank)
-            torch.cuda.set_device(self.device)
+        if gpus and (accelerator := torch.accelerator.current_accelerator()):
+            self.device, self.shares_gpus = torch.device(accelerator.type, self.local_rank % gpus), any(too_few)
+            if not self.shares_gpus:  # NCCL refuses two ranks on one GPU.
+                self.backend = dist.get_default_backend_for_device(self.device)
+            torch.accelerator.set_device_index(self.device.index)
             torch.backends.cudnn.benchmark = True
 
     def connect(self, timeout: float) -> None:
         """After the set-up: from here on, no rank waits longer than `timeout` seconds."""
         if self.size > 1:
             limit = timedelta(seconds=timeout)
-            self.group = dist.new_group(None, limit, "nccl" if self.device.type == "cuda" else "gloo")
+            self.group = dist.new_group(None, limit, self.backend)
             self._host = dist.new_group(None, limit, "gloo")
 
     def close(self) -> None:
+        """A group's threads end only with its last reference. One that is still at work as Python exits aborts it."""
+        self.group = self._host = None
         if self._owns_group:
+            gc.collect()
             dist.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:
