@@ -1,25 +1,29 @@
-"""Predicted against measured latency, over fresh random networks.
+"""Predicted against measured latency, over fresh networks: random ones, the cheapest, and ones found for a budget.
 
     python -m benchmarks.latency_prediction --space small --image-size 28 --in-chans 1 --num-classes 10
 
 The table is finished before the networks are drawn, and nothing is refitted to them. A few of the calibration's
 networks are timed again among them, to show how far the machine's own speed has moved since; the targets make no
-allowance for that. Exits with 1 if a target is missed.
+allowance for that. A found network is the best within a budget for random merits, by the search's own knapsack, so it
+leans on the entries that noise flatters. Each is also timed alone, as a search times its result. Exits with 1 if a
+target is missed.
 """
 
 import argparse
 import random
 import sys
 import time
+from typing import Any
 
 import numpy as np
 import torch
 
-from zoo.latency import Setup, measure_modules, profile
+from zoo.latency import Setup, Table, measure, measure_modules, profile
 from zoo.latency.profiling import calibration_networks
+from zoo.models.knapsack import best_within
 from zoo.models.layers import layers_of
 from zoo.models.network import Network
-from zoo.models.space import open_space
+from zoo.models.space import Space, open_space
 
 MAX_MEAN_ERROR = 0.05
 MIN_RANK_CORRELATION = 0.95
@@ -32,6 +36,23 @@ def ranks(values: np.ndarray) -> np.ndarray:
 
 def rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.corrcoef(ranks(first), ranks(second))[0, 1])
+
+
+def draw_paths(table: Table, space: Space, sizes: tuple[int, int, int], count: int, seed: int) -> dict[str, list[Any]]:
+    """`count` random paths, a fifth as many of the cheapest, and a third as many found for budgets over the range."""
+    draws = random.Random(seed)
+    costs = [[table.price(layer) if layer else 0.0 for layer in row] for row in space.layers(*sizes)[1]]
+    least, most = (sum(map(pick, costs)) for pick in (min, max))
+
+    def found(share: float) -> Any:
+        merits = [[draws.random() + cost / max(row) for cost in row] for row in costs]
+        return best_within(merits, costs, 0.0, least + share * (most - least) + 1e-9)
+
+    return {
+        "random": [[draws.randrange(len(row)) for row in costs] for _ in range(count)],
+        "cheapest": [found(share) for share in np.linspace(0, 0.05, max(1, count // 5))],
+        "found": [found(share) for share in np.linspace(0.1, 0.9, max(1, count // 3))],
+    }
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -56,28 +77,34 @@ def main(argv: list[str] | None = None) -> int:
     print(f"{args.space} at {size} px; {setup}; {table.hardware}")
     print(f"table in {time.perf_counter() - start:.1f} s; spread {table.spread:.1%}; {table.calibration}")
 
-    draws = random.Random(args.seed)
-    paths = [[draws.randrange(len(slot.candidates)) for slot in space.slots] for _ in range(args.networks)]
-    architectures = [space.architecture(path) for path in paths] + calibration_networks(space)[::3]
+    paths = draw_paths(table, space, (size, channels, classes), args.networks, args.seed)
+    groups = {name: [space.architecture(path) for path in group] for name, group in paths.items()}
+    groups["again"] = calibration_networks(space)[::3]
+    kinds = np.array([name for name, group in groups.items() for _ in group])
+    architectures = [architecture for group in groups.values() for architecture in group]
     layers = [layers_of(architecture, size, channels, classes) for architecture in architectures]
     predicted = np.array([table.predict(network) for network in layers])
-    macs = np.array([sum(layer.macs for layer in network) for network in layers[: args.networks]])
+    macs = np.array([sum(layer.macs for layer in network) for network in layers])
     batch = torch.randn(setup.batch_size, channels, size, size)
-    networks = [(Network(architecture, classes, channels), batch) for architecture in architectures]
-    measured = np.array(measure_modules(networks, setup, seconds=args.seconds))
-    drift = np.median((measured / predicted)[args.networks :])
-    predicted, measured = predicted[: args.networks], measured[: args.networks]
+    networks = [Network(architecture, classes, channels) for architecture in architectures]
+    measured = np.array(measure_modules([(network, batch) for network in networks], setup, seconds=args.seconds))
+    errors, drift = predicted / measured - 1, np.median((measured / predicted)[kinds == "again"])
 
-    errors, correlation = predicted / measured - 1, rank_correlation(predicted, measured)
-    print(f"{len(measured)} networks, measured at {measured.min():.4g} to {measured.max():.4g} ms")
-    print(f"mean error {abs(errors).mean():.2%} (target: at most {MAX_MEAN_ERROR:.0%})")
-    print(f"worst error {abs(errors).max():.2%}; bias {errors.mean():+.2%}")
-    print(
-        f"the machine drifted by {drift - 1:+.2%}; mean error without that {abs(drift * (errors + 1) - 1).mean():.2%}"
-    )
+    print(f"the machine drifted by {drift - 1:+.2%}")
+    for name in paths:
+        own, times = errors[kinds == name], measured[kinds == name]
+        print(f"{name}: {len(own)} networks, measured at {times.min():.4g} to {times.max():.4g} ms")
+        print(f"  mean error {abs(own).mean():.2%}; worst {abs(own).max():.2%}; bias {own.mean():+.2%}", end="")
+        print(f"; mean error without drift {abs(drift * (own + 1) - 1).mean():.2%}")
+    chosen, seconds = np.flatnonzero(kinds == "found"), args.seconds / len(paths["found"])
+    alone = np.array([measure(networks[i], (channels, size, size), setup, seconds=seconds) for i in chosen])
+    print(f"found, each timed alone: bias {np.median(predicted[chosen] / alone) - 1:+.2%}")
+    mean_error = abs(errors[drawn := kinds == "random"]).mean()
+    correlation = rank_correlation(predicted[drawn], measured[drawn])
+    print(f"random networks: mean error {mean_error:.2%} (target: at most {MAX_MEAN_ERROR:.0%})")
     print(f"rank correlation {correlation:.3f} (target: at least {MIN_RANK_CORRELATION})")
-    print(f"rank correlation of MACs, for comparison: {rank_correlation(macs, measured):.3f}")
-    return int(not (abs(errors).mean() <= MAX_MEAN_ERROR and correlation >= MIN_RANK_CORRELATION))
+    print(f"rank correlation of MACs, for comparison: {rank_correlation(macs[drawn], measured[drawn]):.3f}")
+    return int(not (mean_error <= MAX_MEAN_ERROR and correlation >= MIN_RANK_CORRELATION))
 
 
 if __name__ == "__main__":

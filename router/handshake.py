@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from datetime import timedelta
 from itertools import zip_longest
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ T = TypeVar("T")
 PATIENCE = timedelta(seconds=120)
 _BRIEF = timedelta(seconds=5)
 _uses: Counter[str] = Counter()
+_local = ContextVar("local", default=False)
 
 
 def several_ranks(group: dist.ProcessGroup | None = None) -> bool:
@@ -47,10 +49,21 @@ def store_key(key: str) -> str:
     return f"router/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{key}"
 
 
+@contextmanager
+def local_models() -> Iterator[None]:
+    """Models attached inside are this rank's alone: they wait for no seed, and take no key from later models."""
+    token = _local.set(True)
+    try:
+        yield
+    finally:
+        _local.reset(token)
+
+
 class Mailbox:
     """The store key at which the first rank leaves a model's stream. It is no collective, and rank 0 never waits."""
 
     def __init__(self, layout: list[str], group: dist.ProcessGroup | None, purpose: str = "model") -> None:
+        layout = [] if _local.get() else layout
         member = isinstance(group, dist.ProcessGroup)  # `new_group` gives the other ranks a number.
         self._ranks = ranks_of(group) if member else None
         self._key = next_key(f"{purpose}/{digest((layout, self._ranks))}")

@@ -60,7 +60,8 @@ def test_the_search_benchmark_trains_three_kinds_within_the_budget(tmp_path):
 
 def test_the_latency_benchmark_compares_fresh_networks(capsys):
     latency_prediction.main(["--space", SPACE, "--image-size", "12", "--networks", "6", "--seconds", "0"])
-    assert re.search(r"6 networks.*mean error \d.*rank correlation", capsys.readouterr().out, re.DOTALL)
+    pattern = r"random: 6 networks.*cheapest: 1 .*found: 2 .*alone: bias [-+]\d.*mean error \d.*rank correlation"
+    assert re.search(pattern, capsys.readouterr().out, re.DOTALL)
 
 
 def test_the_memory_and_depth_benchmarks_measure_each_way():

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from zoo.factory import create_model
     from zoo.job.launch import search
     from zoo.models.space import Space
-    from zoo.pretrained.save import save_model, save_proxylessnas
     from zoo.registry import list_models
+    from zoo.save import save_model, save_proxylessnas
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,7 +35,7 @@ _HOMES = {
     "factory": ("create_model",),
     "job.launch": ("search",),
     "models.space": ("Space",),
-    "pretrained.save": ("save_model", "save_proxylessnas"),
+    "save": ("save_model", "save_proxylessnas"),
     "registry": ("list_models",),
 }
 

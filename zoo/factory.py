@@ -70,11 +70,11 @@ def create_model(
     model = _build(source, num_classes, in_chans, options | by_timm, size, seed)
     model.zoo_recipe = Recipe(source.architecture, options, pool_of(model), inherited=bool(location or by_timm))
     settle_cfg(model, source.architecture, _cfg(model, source, own_weights=weights is None and not scratch), size)
+    if global_pool is None and source.config:  # Before the weights: the classifier's shape can depend on it.
+        _set_pool(model, source.config.reset_pool, keep_classifier=False)
     if location is not None:
         _load(model, source, location, cache, given=(num_classes, in_chans), foreign=weights is not None)
-    if global_pool is None and source.config and (source.config.reset_pool or not model.num_classes):
-        _set_pool(model, source.config.reset_pool)
-    elif not source.is_timm:
+    if not source.is_timm:
         _set_pool(model, global_pool)
     if not source.is_timm:
         return as_features(model, out_indices, seed) if features_only else model
@@ -135,18 +135,21 @@ def _load(
     classes = model.num_classes if given[0] is None else made_for[0]
     chans = model.in_chans if given[1] is None else made_for[1]
     sized = "img_size" in model.zoo_recipe.options
-    if config and sized and model.pretrained_cfg["input_size"][1:] != config.pretrained_cfg["input_size"][1:]:
-        state = from_timm.resize_weights(model, state)
+    resized = config and sized and model.pretrained_cfg["input_size"][1:] != config.pretrained_cfg["input_size"][1:]
+    if resized or (config and config.by_timm and source.is_timm and state.keys() - model.state_dict().keys()):
+        with naming(f"the weights in {location} do not fit the model"):
+            state = from_timm.convert_weights(model, state)
     load_weights(model, state, location, (classes, chans))
 
 
-def _set_pool(model: Any, pool: str | None) -> None:
-    """`reset_classifier` is the one way to change the pooling, so the classifier's weights are carried across it."""
+def _set_pool(model: Any, pool: str | None, keep_classifier: bool = True) -> None:
+    """Changes the pooling. `reset_classifier` is the one way to, so the classifier's weights are carried across it."""
     if pool is None:
         return
     before = model.state_dict()
     try:
         model.reset_classifier(model.num_classes, pool)
-        model.load_state_dict(before)
+        if keep_classifier:
+            model.load_state_dict(before)
     except (AssertionError, RuntimeError) as error:
         raise InputError(f"global_pool={short_repr(pool)} does not suit this model: {one_line(error)}") from error

@@ -12,8 +12,12 @@ from tests.latency.test_tables import SPACE, TIMES, costs
 from zoo.cli import main
 from zoo.latency import Setup, measure, open_table, profile
 from zoo.latency.calibration import calibrate
+from zoo.latency.profiling import calibration_networks
 from zoo.latency.setups import batch_for
-from zoo.latency.timing import interleave, summarise, waits_for_host
+from zoo.latency.table import key_of
+from zoo.latency.timing import WARM_RUNS, interleave, summarise, waits_for_host
+from zoo.models.layers import layers_of
+from zoo.models.space import open_space
 
 PROFILE = ["profile", "--space", json.dumps(SPACE), "--image-size", "16", "--num-classes", "5", "--seconds", "0.05"]
 SETUPS = [("cpu", "torch"), ("cpu", "onnxruntime")]
@@ -69,7 +73,14 @@ def test_repeats_follow_a_warm_up_and_come_in_changing_orders():
     assert all(sorted(one) == list("abcde") for one in rounds)
     assert len(set(rounds)) > 1
     assert calls[:5] == list("abcde")
-    assert len(calls) == 5 + 2 * len(names)
+    assert len(calls) == 5 + (WARM_RUNS + 1) * len(names)
+
+
+def test_a_long_network_is_warmed_only_once(monkeypatch):
+    runs = []
+    monkeypatch.setattr("zoo.latency.timing._times", lambda chain, _: runs.append(1) or [50.0])
+    samples = interleave(lambda _: [(None, [("long", None)])], Setup(), 0)
+    assert len(runs) == 1 + 2 * len(samples)
 
 
 def test_slow_spells_of_the_machine_bias_no_candidate():
@@ -98,7 +109,7 @@ def test_each_layer_gets_its_own_time_and_spread_from_a_scripted_clock(monkeypat
     draws, noisy = random.Random(0), "head-4x4x8-k1c16s1"
 
     def scripted(chain, _device):
-        return [TIMES.get(name, 100.0) * (draws.uniform(1, 2) if name == noisy else 1) for name, _ in chain[1]]
+        return [TIMES.get(name, 1e5) * (draws.uniform(1, 2) if name == noisy else 1) for name, _ in chain[1]]
 
     monkeypatch.setattr("zoo.latency.timing._times", scripted)
     entries = dict(profile(SPACE, 16, 3, 5, seconds=0).entries)
@@ -131,3 +142,30 @@ def test_a_gpu_that_outruns_its_launches_is_noticed(kernel_ms, waits, monkeypatc
     monkeypatch.setattr("zoo.latency.timing.usable_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda _: clock.update(host=max(clock.values())))
     assert waits_for_host((None, [(index, launch) for index in range(10)]), Setup()) == waits
+
+
+def test_no_term_of_a_fit_is_negative_where_deep_networks_are_slower_than_their_sum():
+    draws = random.Random(0)
+    networks = [[draws.uniform(0.05, 0.2) for _ in range(depth)] for depth in range(6, 22)]
+    totals = [sum(times) ** 1.3 for times in networks]
+    features = np.array([[sum(times), len(times), 1] for times in networks])
+    assert np.linalg.lstsq(features, np.array(totals), rcond=None)[0].min() < 0  # As a free fit would have it.
+    fit = calibrate(networks, totals)
+    assert fit.scale > 0 and fit.per_layer >= 0 and fit.overhead >= 0
+
+
+def test_the_cost_of_timing_a_layer_alone_is_taken_out_and_the_cheapest_network_is_priced_right(monkeypatch):
+    space = open_space(SPACE | {"depths": [6], "kernels": [3, 5, 7]})
+    fitted = [layers_of(architecture, 16, 3, 5) for architecture in calibration_networks(space)]
+    truth = {key_of(layer): 0.01 + layer.macs / 1e5 for layers in fitted for layer in layers}
+    cheapest = layers_of(space.architecture([0, 3, 3, 3, 3, 3]), 16, 3, 5)
+    assert cheapest in fitted
+
+    def seconds(name):
+        return sum(truth[key_of(layer)] for layer in fitted[name]) if isinstance(name, int) else truth[name] + 0.02
+
+    monkeypatch.setattr("zoo.latency.timing._times", lambda chain, _: [seconds(name) for name, _ in chain[1]])
+    table = profile(space, 16, 3, 5, seconds=0)
+    assert min(table.calibration.per_layer, table.overhead) >= 0
+    assert table.predict(cheapest) == pytest.approx(sum(truth[key_of(layer)] for layer in cheapest), rel=0.02)
+    assert min(entry.ms for entry in table.entries.values()) > 0

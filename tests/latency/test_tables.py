@@ -7,6 +7,7 @@ import re
 import shlex
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -16,6 +17,10 @@ import zoo
 from tests.models.server import Server
 from zoo.cli import main
 from zoo.latency import open_table, published
+from zoo.nas.pricing import price
+from zoo.settings import Settings
+from zoo.training.world import World
+from zoo.util.console import Console
 
 SPACE = {"widths": [8], "depths": [2], "strides": [2], "kernels": [3, 5], "expansions": [2], "stem": 8, "first": 0}
 SPACE["head"] = 16
@@ -179,3 +184,23 @@ def test_the_published_table_prices_the_papers_space():
     model = zoo.create_model("proxyless", latency_table=PUBLISHED)
     expected = model.router.expected_cost().item() + model.fixed_cost
     assert (*model.cost_range(), expected) == pytest.approx((29.609, 191.030, 113.988), abs=1e-3)
+
+
+def test_the_authors_classifier_is_scaled_to_other_classes_and_a_search_says_so(tmp_path, capsys):
+    table = open_table(write(tmp_path, THEIRS, "phone.yaml"))
+    model = zoo.create_model("proxyless", num_classes=20, space=SPACE, image_size=16, latency_table=table)
+    assert model.fixed_cost == COSTS[0] + 3 * 0.125
+    assert zoo.create_model(zoo.save_model(model, tmp_path / "model")).fixed_cost == model.fixed_cost
+    assert table.note(model.space.layers(16, 3, 5)[0]) is None
+    with pytest.raises(zoo.InputError, match="no entry for classifier"):  # A CSV table's owner can time it.
+        zoo.create_model("proxyless", num_classes=20, space=SPACE, image_size=16, latency_table=write(tmp_path, CLEAN))
+
+    data = SimpleNamespace(image_size=16, channels=3, classes=range(20))
+    price(model, Settings(latency_table=str(tmp_path / "phone.yaml")), data, World(), None, Console(True))
+    assert "(0.125 ms for 5 classes) is scaled to 0.5 ms for 20" in capsys.readouterr().err
+
+
+def test_a_released_table_with_a_negative_cost_for_each_layer_keeps_its_prices(tmp_path):
+    stored = open_table(write(tmp_path, CLEAN)).to_dict()
+    stored["calibration"] |= {"scale": 2, "per_layer": -0.5, "overhead": -0.25}
+    assert costs(stored) == (2.5 + 0.5 + 0 - 0.25, [(4.0, 6.5), (1.0, 2468.5, 0.0)])

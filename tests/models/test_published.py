@@ -126,7 +126,7 @@ def test_what_the_authors_search_adds_is_read(tmp_path):
         ("blocks.1.mobile_inverted_conv.in_channels", 5, "in_channels must be 4"),
         ("blocks.1.mobile_inverted_conv.stride", ..., "stride is missing"),
         ("blocks.1.shortcut", {"name": "IdentityLayer"}, "shortcut must be null"),
-        ("first_conv.act_func", "h_swish", "first_conv.act_func"),
+        ("first_conv.act_func", "mish", "first_conv.act_func"),
         ("classifier.out_features", "ten", "classifier.out_features"),
         ("bn.eps", -1, "bn.eps"),
     ],

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from zoo.errors import InputError
 from zoo.factory import create_model
+from zoo.pretrained.catalog import imagenet_labels
 from zoo.pretrained.recipe import describe
 from zoo.pretrained.remote import Cache
-from zoo.pretrained.save import write_folder
 from zoo.pretrained.sources import Source, is_remote, local_weights, resolve
+from zoo.save import write_folder
 
 
 def _check(name: str, source: Source, args: argparse.Namespace) -> None:
@@ -33,6 +34,8 @@ def _fetch(name: str, source: Source, cache: Cache, output: str | None) -> Path 
     config = describe(model)
     if description := model.pretrained_cfg.get("description"):  # These weights are as published.
         config.pretrained_cfg["description"] = description
+    if "label_names" not in config.pretrained_cfg and (labels := imagenet_labels(name, config.num_classes)):
+        config.pretrained_cfg["label_names"] = labels
     return write_folder(model, config, output)
 
 

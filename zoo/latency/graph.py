@@ -61,8 +61,8 @@ class _Graph:
         if kind is nn.Sequential:
             return self.chain(list(module), x)
         if kind is Network:
-            names = ("stem", "blocks", "head", "global_pool", "dropout", "classifier")
-            return self.chain([getattr(module, name) for name in names], x)
+            names = ("stem", "blocks", "head", "global_pool", "mix", "dropout", "classifier")
+            return self.chain([getattr(module, name) for name in names if hasattr(module, name)], x)
         if kind is MBConv:
             y = self.chain([module.expand, module.depthwise, module.project], x)
             return self.node("Add", x, y) if module.residual else y

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zoo.latency.calibration import calibrate
+from zoo.latency.calibration import calibrate, call_cost
 from zoo.latency.measuring import MAX_SECONDS, inputs_for, keep_scale, private_randomness, random_batch, step_for
 from zoo.latency.setups import Setup, hardware
 from zoo.latency.table import Table, key_of, places
@@ -23,10 +23,12 @@ DEFAULT_SECONDS = 6.0
 
 
 def calibration_networks(space: Space) -> list[Architecture]:
-    """Random networks, from shallow to deep: alike ones could not tell a cost per layer from a constant."""
-    draws, networks = random.Random("calibration"), []
-    for index in range(CALIBRATION_NETWORKS):
-        zero_rate = 0.6 * index / (CALIBRATION_NETWORKS - 1)
+    """The cheapest and the costliest network, and random ones from shallow to deep, so that no price extrapolates."""
+    draws, count = random.Random("calibration"), CALIBRATION_NETWORKS - 2
+    sizes = [[block.weights(slot.in_width) if block else 0 for block in slot.candidates] for slot in space.slots]
+    networks = [space.architecture([row.index(pick(row)) for row in sizes]) for pick in (min, max)]
+    for index in range(count):
+        zero_rate = index / (count - 1)
         path = []
         for slot in space.slots:
             zero = None in slot.candidates and draws.random() < zero_rate
@@ -64,7 +66,7 @@ def profile(
         rows = [
             [_layer_step(layer, setup) for layer in row] for row in places(space, image_size, in_chans, num_classes)
         ]
-        wholes: list[Chain] = [
+        complete: list[Chain] = [
             (inputs, [(index, step_for(keep_scale(Network(architecture, num_classes, in_chans)), [batch], setup))])
             for index, architecture in enumerate(architectures)
         ]
@@ -72,16 +74,22 @@ def profile(
     def round_of(order: random.Random) -> list[Chain]:
         shuffled = [order.sample(row, len(row)) for row in rows]
         paths = [[row[turn % len(row)] for row in shuffled] for turn in range(max(map(len, rows)))]
-        return [*wholes, *((inputs[0], path) for path in paths)]
+        return [*complete, *((inputs[0], path) for path in paths)]
 
     results = summarise(interleave(round_of, setup, seconds))
-    if waits_for_host(wholes[0], setup):
+    if waits_for_host(complete[0], setup):
         warn(
             f"at batch {setup.batch_size} the GPU waits for the host, so this table times launches and not candidates. "
             "Measure one with zoo profile and a larger --batch-size, and give it as --latency-table."
         )
     entries = {key: results[key] for row in rows for key, _ in row}
     networks = [layers_of(architecture, image_size, in_chans, num_classes) for architecture in architectures]
-    layer_times = [[entries[key_of(layer)].ms for layer in layers] for layers in networks]
-    calibration = calibrate(layer_times, [results[index].ms for index in range(len(networks))])
+    totals = [results[index].ms for index in range(len(networks))]
+
+    def layer_times() -> list[list[float]]:
+        return [[entries[key_of(layer)].ms for layer in layers] for layers in networks]
+
+    call = call_cost(layer_times(), totals, min(entry.ms for entry in entries.values()))
+    entries = {key: entry._replace(ms=float(f"{entry.ms - call:.6g}")) for key, entry in entries.items()}
+    calibration = calibrate(layer_times(), totals)
     return Table("profile", entries, calibration, setup, machine)

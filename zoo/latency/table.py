@@ -117,10 +117,29 @@ class Table:
         spreads = [entry.spread for entry in self.entries.values() if entry.spread is not None]
         return median(spreads) if spreads else None
 
+    def _stand_in(self, layer: Layer) -> str | None:
+        """The authors' classifier for another number of classes: nobody else can time their phone."""
+        if self.origin != "authors" or layer.kind != "classifier" or key_of(layer) in self.entries:
+            return None
+        return next((key for key in self.entries if key.startswith(key_of(layer).rpartition("c")[0])), None)
+
+    def _entry(self, layer: Layer) -> Entry | None:
+        if key := self._stand_in(layer):
+            return Entry(self.entries[key].ms * layer.width / int(key.rpartition("c")[2]))
+        return self.entries.get(key_of(layer))
+
+    def note(self, layers: Iterable[Layer]) -> str | None:
+        """What the user should know of these layers' prices, if any is an estimate."""
+        for layer in layers:
+            if key := self._stand_in(layer):
+                timed = f"{self.entries[key].ms:.3g} ms for {int(key.rpartition('c')[2]):,} classes"
+                return f"the table's classifier ({timed}) is scaled to {self.price(layer):.3g} ms for {layer.width:,}"
+        return None
+
     def price(self, layer: Layer) -> float:
         if self.origin == "macs":
             return layer.mmacs
-        if (entry := self.entries.get(key_of(layer))) is None:
+        if (entry := self._entry(layer)) is None:
             raise self._missing(layer, _flags_from(layer))
         return max(0.0, self.calibration.scale * entry.ms + self.calibration.per_layer)
 
@@ -129,8 +148,8 @@ class Table:
 
     def check(self, space: Space, image_size: int, in_chans: int, num_classes: int) -> None:
         """Raises unless every layer of the space has an entry."""
-        for key, layer in distinct_layers(space, image_size, in_chans, num_classes).items():
-            if key not in self.entries and self.origin != "macs":
+        for layer in distinct_layers(space, image_size, in_chans, num_classes).values():
+            if self._entry(layer) is None and self.origin != "macs":
                 sizes = f"--image-size {image_size} --in-chans {in_chans} --num-classes {num_classes}"
                 raise self._missing(layer, f"{sizes} --space {_space_argument(space)}")
 

@@ -25,6 +25,8 @@ Chain = tuple[Any, Sequence[tuple[Hashable, Step]]]
 MIN_ROUNDS = 3
 WANTED_ROUNDS = 30
 PATIENCE = 10  # Slow networks get up to this many times the seconds asked for, to reach the wanted rounds.
+WARM_RUNS = 4
+WARM_MS = 10.0
 MAX_SAMPLES = 500_000
 # glibc returns freed memory to the system until it has seen a large block freed. Without one, a network's page faults
 # would depend on what the process ran before it.
@@ -98,6 +100,14 @@ def waits_for_host(chain: Chain, setup: Setup) -> bool:
     return bool(np.median(shares) > _LAUNCH_BOUND)
 
 
+def _warm(chain: Chain, device: torch.device) -> None:
+    """A small network speeds up over its first few runs after other work. A long one outgrows the caches anyway."""
+    spent = 0.0
+    for _ in range(WARM_RUNS):
+        if (spent := spent + sum(_times(chain, device))) >= WARM_MS:
+            return
+
+
 def _enough(rounds: int, elapsed: float, seconds: float) -> bool:
     if rounds >= WANTED_ROUNDS:
         return elapsed >= seconds
@@ -109,8 +119,8 @@ def interleave(
 ) -> list[tuple[Hashable, float]]:
     """Each step's name and ms, in the order in which they ran, from rounds that last at least `seconds` in all.
 
-    A round runs every chain in a fresh order, so a slow spell of the machine falls on all alike. A chain runs twice
-    and the second run counts: the caches then hold what they would if that chain alone ran again and again.
+    A round runs every chain in a fresh order, so a slow spell of the machine falls on all alike. A chain is warmed
+    before the run that counts, which then takes what it would if that chain alone ran again and again.
     """
     device, order = usable_device(setup), random.Random(0)
     samples: list[tuple[Hashable, float]] = []
@@ -121,7 +131,7 @@ def interleave(
         while not _enough(rounds, time.perf_counter() - start, seconds) and len(samples) < MAX_SAMPLES:
             chains, rounds = round_of(order), rounds + 1
             for chain in order.sample(chains, len(chains)):
-                _times(chain, device)
+                _warm(chain, device)
                 samples += zip((name for name, _ in chain[1]), _times(chain, device), strict=True)
     return samples
 

@@ -3,20 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from timm.layers import SelectAdaptivePool2d
 from torch import Tensor, nn
 
 import router
 from zoo.errors import InputError
-from zoo.models.published import IMAGENET_MEAN, IMAGENET_STD
+from zoo.models.published import IMAGENET_MEAN, IMAGENET_STD, per_channel
 from zoo.util.checks import channel_count, check_rate, class_count, parameter_count, short_repr
-
-
-def per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
-    """A mean or deviation for another number of channels, to match how timm adapts the first convolution."""
-    if channels == 1:
-        return (sum(values) / len(values),)
-    return tuple(values[index % len(values)] for index in range(channels))
 
 
 def _feature_info(stem_stride: int, shapes: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:
@@ -29,7 +23,10 @@ def _feature_info(stem_stride: int, shapes: Sequence[tuple[int, int]]) -> list[d
 
 
 class BlockNetwork(nn.Module):
-    """`shapes` holds each block's (width, stride). `width` is that of the head's output."""
+    """A stem, blocks, a head, pooling and a classifier. `shapes` holds each block's (width, stride).
+
+    `width` is that of the head's output. `mix` is a layer after the pooling, with the width of its own output.
+    """
 
     def __init__(
         self,
@@ -43,6 +40,7 @@ class BlockNetwork(nn.Module):
         num_classes: int,
         in_chans: int,
         dropout: float = 0.0,
+        mix: tuple[nn.Module, int] | None = None,
     ) -> None:
         super().__init__()
         self.in_chans = channel_count(in_chans)
@@ -53,6 +51,8 @@ class BlockNetwork(nn.Module):
         self.blocks = nn.Sequential(*blocks)
         self.head = head
         self.global_pool = SelectAdaptivePool2d(pool_type="avg", flatten=True)
+        if mix:
+            self.mix, self.head_hidden_size = mix
         self.dropout = nn.Dropout(check_rate("dropout", dropout))
         self.reset_classifier(num_classes)
         self.pretrained_cfg: dict[str, Any] = {
@@ -72,7 +72,7 @@ class BlockNetwork(nn.Module):
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         """A fresh classifier on the model's device; none for 0 classes. `global_pool=""` also removes the pooling."""
         num_classes = class_count(num_classes)
-        parameter_count(f"num_classes={num_classes}", num_classes * self.num_features)
+        parameter_count(f"num_classes={num_classes}", num_classes * self.head_hidden_size)
         if global_pool is not None:
             if global_pool not in ("avg", "max", "avgmax", "") or (num_classes and not global_pool):
                 raise InputError(
@@ -83,7 +83,7 @@ class BlockNetwork(nn.Module):
         self.classifier: nn.Module = nn.Identity()
         if num_classes:
             like = next(self.stem.parameters())
-            linear = nn.Linear(self.num_features, num_classes, device=like.device, dtype=like.dtype)
+            linear = nn.Linear(self.head_hidden_size, num_classes, device=like.device, dtype=like.dtype)
             nn.init.zeros_(linear.bias)
             self.classifier = linear
 
@@ -91,19 +91,18 @@ class BlockNetwork(nn.Module):
         """Recompute each block in backward. BatchNorm statistics still move once a step."""
         self.grad_checkpointing, self.reentrant = enable, reentrant
 
-    def run_block(self, block: nn.Module, x: Tensor) -> Tensor:
-        if self.grad_checkpointing and self.training:
-            return router.checkpoint(block, x, reentrant=self.reentrant)
-        return block(x)
-
     def forward_features(self, x: Tensor) -> Tensor:
         x = self.stem(x)
         for block in self.blocks:
-            x = self.run_block(block, x)
+            if not torch.jit.is_scripting() and self.grad_checkpointing and self.training:
+                x = router.checkpoint(block, x, reentrant=self.reentrant)
+            else:
+                x = block(x)
         return self.head(x)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        x = self.dropout(self.global_pool(x))
+        x = self.global_pool(x)
+        x = self.dropout(self.mix(x) if hasattr(self, "mix") else x)
         return x if pre_logits else self.classifier(x)
 
     def forward(self, x: Tensor) -> Any:  # The supernet returns its latency as well.

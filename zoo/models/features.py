@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from timm.models import FeatureListNet
 from torch import Tensor, nn
 
@@ -27,8 +28,10 @@ class BlockFeatures(FeatureListNet):
     def forward(self, x: Tensor) -> list[Tensor]:
         maps = []
         for name, module in self.items():
-            recompute = self.grad_checkpointing and self.training and name.startswith("blocks")
-            x = router.checkpoint(module, x, reentrant=self.reentrant) if recompute else module(x)
+            if not torch.jit.is_scripting() and self.grad_checkpointing and self.training and name.startswith("blocks"):
+                x = router.checkpoint(module, x, reentrant=self.reentrant)
+            else:
+                x = module(x)
             if name in self.return_layers:
                 maps.append(x)
         return maps

@@ -106,10 +106,13 @@ def size_option(name: str, size: tuple[int, int] | None) -> dict[str, Any]:
     return {"img_size": size[0] if size[0] == size[1] else list(size)}
 
 
-def resize_weights(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-    """Resamples position tables for another image size, with the function that timm has for the model's family."""
+def convert_weights(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """Renames an older layout's keys and resamples position tables, with timm's function for the model's family."""
     convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
-    return convert(state, model) if convert else state
+    try:
+        return convert(state, model) if convert else state
+    except Exception as error:  # Each family fails in its own way on weights of another.
+        raise InputError(one_line(error)) from error
 
 
 def timm_features(model: Any, out_indices: Any, seed: int | None) -> nn.Module:

@@ -34,7 +34,9 @@ class Layer:
             return self.size**2 * self.kernel**2 * self.in_width * self.width
         mid = self.block.mid_width(self.in_width)
         expand = self.in_size**2 * self.in_width * mid if self.block.expansion > 1 else 0
-        return expand + self.size**2 * mid * (self.kernel**2 + self.width)
+        return (
+            expand + self.size**2 * mid * (self.kernel**2 + self.width) + 2 * mid * self.block.se_width(self.in_width)
+        )
 
     @property
     def mmacs(self) -> float:
@@ -57,5 +59,8 @@ def layers_of(architecture: Architecture, image_size: int, in_chans: int, num_cl
     layers = [Layer("stem", image_size, in_chans, net.stem, net.stem_kernel, net.stem_stride)]
     for index, block in enumerate(net.blocks):
         layers.append(Layer.of_block(block, layers[-1].size, layers[-1].width, f"block {index}, {label(block)}"))
-    layers.append(Layer("head", layers[-1].size, layers[-1].width, net.head))
-    return layers + [Layer("classifier", layers[-1].size, net.head, num_classes)] * (num_classes > 0)
+    if net.head:
+        layers.append(Layer("head", layers[-1].size, layers[-1].width, net.head))
+    if net.mix:
+        layers.append(Layer("head", 1, net.features, net.mix))
+    return layers + [Layer("classifier", layers[-1].size, layers[-1].width, num_classes)] * (num_classes > 0)

@@ -1,28 +1,39 @@
 """The layers of the ProxylessNAS networks."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torchvision.ops import SqueezeExcitation
 
 from zoo.errors import InputError
-from zoo.models.architecture import Block
+from zoo.models.architecture import Activation, Block
 from zoo.models.depthwise import with_fast_depthwise
 from zoo.models.layers import Layer
 
 BN_EPS = 1e-3
 BN_MOMENTUM = 0.1
+_ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
+    "relu6": partial(nn.ReLU6, inplace=True),
+    "relu": partial(nn.ReLU, inplace=True),
+    "hswish": nn.Hardswish,
+    "hsigmoid": nn.Hardsigmoid,
+    "sigmoid": nn.Sigmoid,
+    "tanh": nn.Tanh,
+}
 
 
 def conv_bn(
-    in_width: int, width: int, kernel: int, stride: int = 1, groups: int = 1, act: bool = True
+    in_width: int, width: int, kernel: int, stride: int = 1, groups: int = 1, act: Activation | None = "relu6"
 ) -> nn.Sequential:
-    """`conv` without bias, `bn` and, with `act`, ReLU6. He's initialisation by fan-out, as in the paper."""
+    """`conv` without bias, `bn` and `act`. He's initialisation by fan-out, as in the paper."""
     conv = nn.Conv2d(in_width, width, kernel, stride, kernel // 2, groups=groups, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     layers = OrderedDict[str, nn.Module](conv=conv, bn=nn.BatchNorm2d(width, BN_EPS, BN_MOMENTUM))
     if act:
-        layers["act"] = nn.ReLU6(inplace=True)
+        layers["act"] = _ACTIVATIONS[act]()
     return nn.Sequential(layers)
 
 
@@ -35,9 +46,11 @@ class MBConv(nn.Module):
             raise InputError(f"{block} changes the shape of its {in_width}-channel input, so it cannot be residual")
         self.residual = block.residual and block.keeps_shape(in_width) if residual is None else residual
         mid = block.mid_width(in_width)
-        self.expand = conv_bn(in_width, mid, 1) if block.expansion > 1 else nn.Identity()
-        self.depthwise = conv_bn(mid, mid, block.kernel, block.stride, groups=mid)
-        self.project = conv_bn(mid, block.width, 1, act=False)
+        self.expand = conv_bn(in_width, mid, 1, act=block.act) if block.expansion > 1 else nn.Identity()
+        self.depthwise = conv_bn(mid, mid, block.kernel, block.stride, groups=mid, act=block.act)
+        if block.se:
+            self.depthwise.se = SqueezeExcitation(mid, block.se_width(in_width), scale_activation=nn.Hardsigmoid)
+        self.project = conv_bn(mid, block.width, 1, act=None)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.expand(x)
@@ -47,6 +60,17 @@ class MBConv(nn.Module):
 
     def extra_repr(self) -> str:
         return f"residual={self.residual}"
+
+
+class Mix(nn.Module):
+    """MobileNetV3's last layer before the classifier: a 1x1 convolution of the pooled features, with no BatchNorm."""
+
+    def __init__(self, in_width: int, width: int, act: Activation) -> None:
+        super().__init__()
+        self.conv, self.act = nn.Conv2d(in_width, width, 1, bias=False), _ACTIVATIONS[act]()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(self.conv(x) if x.dim() == 4 else self.conv(x[:, :, None, None]).flatten(1))
 
 
 def build_layer(layer: Layer) -> nn.Module:

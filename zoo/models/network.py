@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from zoo.errors import naming
 from zoo.models.architecture import Architecture
 from zoo.models.base import BlockNetwork
-from zoo.models.mbconv import BN_EPS, BN_MOMENTUM, MBConv, conv_bn
+from zoo.models.mbconv import BN_EPS, BN_MOMENTUM, MBConv, Mix, conv_bn
 from zoo.util.checks import channel_count, check_number
 
 
@@ -28,12 +28,15 @@ class MBConvNetwork(BlockNetwork):
         dropout: float = 0.0,
     ) -> None:
         super().__init__(
-            conv_bn(channel_count(in_chans), outline.stem, outline.stem_kernel, outline.stem_stride),
+            conv_bn(
+                channel_count(in_chans), outline.stem, outline.stem_kernel, outline.stem_stride, act=outline.stem_act
+            ),
             blocks,
-            conv_bn(outline.blocks[-1].width, outline.head, 1),
+            conv_bn(outline.blocks[-1].width, outline.head, 1, act=outline.head_act) if outline.head else nn.Identity(),
             shapes=[(block.width, block.stride) for block, _ in zip(outline.blocks, blocks, strict=True)],
             stem_stride=outline.stem_stride,
-            width=outline.head,
+            width=outline.features,
+            mix=(Mix(outline.features, outline.mix, outline.mix_act), outline.mix) if outline.mix else None,
             num_classes=num_classes,
             in_chans=in_chans,
             dropout=dropout,
@@ -41,7 +44,7 @@ class MBConvNetwork(BlockNetwork):
 
 
 class Network(MBConvNetwork):
-    """Plain modules, with no router. `architecture` may be given in its text form."""
+    """A fixed MBConv network: plain modules, with no router. `architecture` may be given in its text form."""
 
     def __init__(
         self,
@@ -63,6 +66,9 @@ class Network(MBConvNetwork):
         for module in self.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.eps, module.momentum = bn_eps, bn_momentum
+
+    def forward(self, x: Tensor) -> Tensor:  # With its type, for TorchScript.
+        return self.forward_head(self.forward_features(x))
 
     @torch.no_grad()
     def start_small(self) -> None:

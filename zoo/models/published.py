@@ -1,4 +1,6 @@
-"""The four networks published with ProxylessNAS (Cai, Zhu and Han, 2019). One line for each stage."""
+"""Published facts: ImageNet's statistics, and the four networks of ProxylessNAS (Cai, Zhu and Han, 2019)."""
+
+from collections.abc import Sequence
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -42,3 +44,10 @@ GPU = """
     k7e6c256s2 k7e6c256 k7e6c256 k5e6c256
     k7e6c432 head1728
 """
+
+
+def per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
+    """A mean or deviation for another number of channels, to match how timm adapts the first convolution."""
+    if channels == 1:
+        return (sum(values) / len(values),)
+    return tuple(values[index % len(values)] for index in range(channels))

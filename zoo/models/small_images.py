@@ -12,17 +12,25 @@ from zoo.util.checks import one_line
 _SIDES = (32, 64, 96, 128)
 
 
+def _padded(x: Tensor, side: int) -> Tensor:
+    rows, columns = max(side - x.shape[-2], 0), max(side - x.shape[-1], 0)
+    if rows > 0 or columns > 0:
+        x = F.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
+    return x
+
+
+def _pad_input(self, inputs: tuple[Tensor]) -> tuple[Tensor]:  # type: ignore[no-untyped-def]
+    """A forward pre-hook, in the form that TorchScript compiles: `self` is the layer."""
+    return (_padded(inputs[0], self.least_side),)
+
+
 class _Pad:
-    """A forward pre-hook. An object rather than a closure, so that the model can be pickled."""
+    """The same hook, as whole-model pickles of release 0.1.0 hold it."""
 
     side = 0
 
     def __call__(self, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        x = inputs[0]
-        rows, columns = max(self.side - x.shape[-2], 0), max(self.side - x.shape[-1], 0)
-        if rows or columns:
-            x = F.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
-        return x, *inputs[1:]
+        return _padded(inputs[0], self.side), *inputs[1:]
 
 
 def _failure(model: Any) -> Exception | None:
@@ -42,9 +50,9 @@ def admit_small_images(model: Any, label: str) -> None:
     if min(sides) >= _SIDES[-1] or (error := _failure(model)) is None:
         return
     if first := next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None):
-        first.register_forward_pre_hook(pad := _Pad())
+        first.register_forward_pre_hook(_pad_input)
         for side in _SIDES:
-            pad.side = side
+            vars(first)["least_side"] = side
             if side > min(sides) and _failure(model) is None:
                 return
     raise InputError(f"{label} cannot take an image_size of {sides[0]}x{sides[1]}: {one_line(error)}") from error

@@ -64,7 +64,7 @@ class Space:
         if not self.first and all(None in slot.candidates for slot in self.slots):
             raise InputError("every block of this space can be left out: give it a first block, or set zero to false")
         blocks = [(slot.in_width, block) for slot in self.slots for block in slot.candidates if block]
-        parameter_count("the space", sum(b.mid_width(w) * (w + b.kernel**2 + b.width) for w, b in blocks))
+        parameter_count("the space", sum(block.weights(width) for width, block in blocks))
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:

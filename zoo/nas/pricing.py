@@ -37,7 +37,9 @@ def price(model: Searchable, settings: Settings, data: Data, world: World, saved
     assert isinstance(model, Supernet)
     given: Any = settings.latency_table or ("macs" if settings.target_macs else model.latency_table)
     if saved or given:
-        model.price(open_table(saved["costs"] if saved else given))
+        model.price(table := open_table(saved["costs"] if saved else given))
+        if note := table.note(model.space.layers(data.image_size, data.channels, len(data.classes))[0]):
+            console.warn(note)
     else:
         console.say(f"Measuring every candidate's latency here ({setup}) ...")
         model.price(profile(model.space, data.image_size, data.channels, len(data.classes), setup))

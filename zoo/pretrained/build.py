@@ -11,9 +11,9 @@ import router
 from zoo.errors import InputError
 from zoo.latency import open_table
 from zoo.models import from_timm
-from zoo.models.base import per_channel
 from zoo.models.cifar_resnet import cifar_resnet
 from zoo.models.network import Network
+from zoo.models.published import per_channel
 from zoo.models.space import open_space
 from zoo.models.supernet import Supernet
 from zoo.registry import NETWORK, REGISTRY

@@ -1,5 +1,6 @@
 """The published weights: where they are, their licence and their accuracy."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,3 +70,12 @@ def own_cfg(name: str) -> dict[str, Any]:
 def default_cfg(name: str) -> dict[str, Any]:
     """For timm's registry, which wants it before any model is built."""
     return {"input_size": (3, 224, 224), "interpolation": "bilinear", "num_classes": 1000} | own_cfg(name)
+
+
+def imagenet_labels(name: str, num_classes: int) -> list[str] | None:
+    """ImageNet's class names, if `name` is that of published weights with one of its sets of classes."""
+    from timm.data import ImageNetInfo, infer_imagenet_subset  # timm imports this module as it loads.
+
+    published = name in PUBLISHED or re.match("(hf.hub:)?timm/", name)
+    subset = infer_imagenet_subset({"num_classes": num_classes}) if published else None
+    return list(ImageNetInfo(subset).label_descriptions()) if subset else None

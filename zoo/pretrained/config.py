@@ -2,26 +2,28 @@
 
 import json
 import re
+import warnings
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from zoo.errors import InputError
+from zoo.models.published import IMAGENET_MEAN, IMAGENET_STD, per_channel
 from zoo.models.timm_terms import from_timm_terms, to_timm_terms
 from zoo.util.checks import MAX_CLASSES, MAX_IMAGE_SIZE, MAX_IN_CHANS, short_repr
-from zoo.util.schema import Float, Int, Rate, Schema, check_version, validate, within
+from zoo.util.schema import ONE_OR_MORE, Float, Int, Rate, Schema, check_version, entries, validate, within
 
 VERSION = 1
 CONFIG_NAME = "config.json"
 WEIGHTS_NAME = "model.safetensors"
+_OWN_FIELDS = {"version", "weights", "stochastic_depth", "reset_pool"}
 DATA_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "test_input_size", "test_crop_pct")
 
 Channels = Annotated[Int, within(1, MAX_IN_CHANS)]
+Classes = Annotated[Int, within(0, MAX_CLASSES)]
 Side = Annotated[Int, within(1, MAX_IMAGE_SIZE)]
 _Crop = Annotated[Float, within(0.01, 2)]
-# timm also allows {"0": name, ...}.
-_BY_INDEX = BeforeValidator(lambda x: [x.get(str(i)) for i in range(len(x))] if isinstance(x, dict) else x)
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Config:
     reset_pool: str | None = None
     weights: str | None = None
     weights_hash: str | None = None
+    by_timm: bool = False  # timm wrote it, so its weights may be under any name that timm looks for.
 
 
 class _PretrainedCfg(Schema):
@@ -52,6 +55,11 @@ class _PretrainedCfg(Schema):
     license: str | None = None
     origin_url: str | None = None
     description: str | None = None
+
+
+def _by_index(names: Any, count: int = 0) -> Any:
+    """timm also allows {"0": name, ...}, with gaps."""
+    return [names.get(str(i), str(i)) for i in range(count or len(names))] if isinstance(names, dict) else names
 
 
 def _beside(name: str) -> str:
@@ -73,20 +81,50 @@ class _ModelArgs(Schema, extra="allow"):
 
 class _File(Schema):
     architecture: str
-    num_classes: Annotated[Int, within(0, MAX_CLASSES)]
+    num_classes: Classes
     pretrained_cfg: _PretrainedCfg
-    label_names: Annotated[list[str], Field(fail_fast=True), _BY_INDEX] | None = None
+    label_names: Annotated[list[str], Field(fail_fast=True), BeforeValidator(_by_index)] | None = None
     model_args: _ModelArgs = Field(default_factory=_ModelArgs)
     stochastic_depth: Rate | None = None
     reset_pool: Literal["", "avg", "max", "avgmax", "catavgmax", "token", "map", "fast", "fastavg"] | None = None
     weights: _Weights = Field(default_factory=_Weights)
 
 
+class _TimmFile(Schema):
+    pretrained_cfg: dict[str, Any]
+    model_args: dict[str, Any] = Field(default_factory=dict)
+
+
+def _completed(values: dict[str, Any]) -> dict[str, Any]:
+    """A config of timm's in today's layout, with what timm's own reader would fill in or repair."""
+    if "pretrained_cfg" not in values:  # The older, flat layout.
+        values = {"architecture": values.get("architecture"), "pretrained_cfg": values}
+    file = validate(_TimmFile, values)
+    cfg = {"input_size": (3, 224, 224), "mean": IMAGENET_MEAN, "std": IMAGENET_STD, "num_classes": 1000}
+    cfg |= {key: value for key, value in file.pretrained_cfg.items() if value is not None}
+    size, args = validate(tuple[Channels, Side, Side], cfg["input_size"], "input_size"), file.model_args
+    if args.get("img_size") is not None and cfg.get("fixed_input_size"):
+        sides = validate(Annotated[tuple[Side, ...], entries(1, 2), ONE_OR_MORE], args["img_size"], "img_size")
+        size = (size[0], sides[0], sides[-1])
+    cfg["input_size"] = (channels := validate(Channels, args.get("in_chans") or size[0], "in_chans"), *size[1:])
+    for key in ("mean", "std"):
+        cfg[key] = per_channel(validate(Annotated[list[Float], entries(1, 1024), ONE_OR_MORE], cfg[key], key), channels)
+    count = validate(Classes, values.get("num_classes", args.get("num_classes", cfg["num_classes"])), "num_classes")
+    names = _by_index(values.get("label_names") or cfg.get("label_names") or cfg.get("labels"), count)
+    if isinstance(names, list) and len(names) != count:
+        warnings.warn(f"label_names is left out: it has {len(names):,} entries, for {count:,} classes", stacklevel=2)
+        names = None
+    names = list(map(str, names)) if isinstance(names, list) else names
+    weights = {"file": cfg.get("hf_hub_filename")}
+    return values | {"pretrained_cfg": cfg, "num_classes": count, "label_names": names, "weights": weights}
+
+
 def parse_config(values: dict[str, Any]) -> Config:
     # timm's own configs have no version. One with a field that only we write must have one.
-    if values.keys() & {"version", "weights", "stochastic_depth", "reset_pool"}:
+    by_timm = not values.keys() & _OWN_FIELDS
+    if not by_timm:
         check_version(values.get("version"), VERSION)
-    file = validate(_File, values)
+    file = validate(_File, _completed(values) if by_timm else values)
     cfg, args = file.pretrained_cfg.model_dump(exclude_none=True), file.model_args.model_dump(exclude_none=True)
     channels = cfg["input_size"][0]
     for key in ("mean", "std"):
@@ -102,7 +140,7 @@ def parse_config(values: dict[str, Any]) -> Config:
             raise InputError(f"model_args.{key} must be {value}, not {given}")
     options, digest = from_timm_terms(args, file.stochastic_depth), file.weights.sha256
     stored = file.reset_pool, file.weights.file, digest and f"sha256:{digest.lower()}"
-    return Config(file.architecture, file.num_classes, channels, options, cfg, *stored)
+    return Config(file.architecture, file.num_classes, channels, options, cfg, *stored, by_timm)
 
 
 def format_config(config: Config) -> str:

@@ -62,6 +62,8 @@ def _recipe(model: Any) -> Recipe:
 def _num_classes(model: Any) -> int:
     """People also replace the classifier by assignment, which leaves `num_classes` behind."""
     classifier = model.get_classifier() if hasattr(model, "get_classifier") else None
+    if isinstance(classifier, nn.Identity):
+        return 0
     return classifier.out_features if isinstance(classifier, nn.Linear) else int(model.num_classes)
 
 
@@ -72,6 +74,7 @@ def describe(model: Any) -> Config:
     cfg = {key: own[key] for key in keys if own.get(key) is not None}
     if num_classes and len(own.get("label_names") or ()) == num_classes:
         cfg["label_names"] = own["label_names"]
-    options = {key: value for key, value in recipe.options.items() if key != "seed"}
+    unsaved = ("seed", "dtype", "pretrained", "checkpoint_path", "cache_dir", "device")  # They built no layer.
+    options = {key: value for key, value in recipe.options.items() if not key.startswith(unsaved)}
     pool = pool_of(model)
     return Config(recipe.architecture, num_classes, model.in_chans, options, cfg, None if pool == recipe.pool else pool)

@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import errors, hf_hub_download
 
 from zoo.util.checks import one_line
-from zoo.util.download import HTML_PROBLEM, MAX_BYTES, DownloadError, fetch, hash_mismatch, is_html, offline
+from zoo.util.download import HTML_PROBLEM, MAX_BYTES, DownloadError, NoSuchFile, fetch, hash_mismatch, is_html, offline
 
 HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 
@@ -71,7 +71,9 @@ class HubFile:
                 local_files_only=offline(),
             )
         except Exception as error:  # The client's errors, and those of whichever HTTP library it uses.
-            raise DownloadError(f"cannot download {self}: {_reason(error)}") from error
+            unanswered = isinstance(error, errors.LocalEntryNotFoundError) and not offline()
+            kind = NoSuchFile if isinstance(error, errors.EntryNotFoundError) and not unanswered else DownloadError
+            raise kind(f"cannot download {self}: {_reason(error)}") from error
         path = Path(found)
         if problem := _damage(path, self.expected_hash):
             if not offline():  # Or the client would serve the bad copy for ever.
@@ -80,6 +82,25 @@ class HubFile:
                         entry.unlink()
             raise DownloadError(f"cannot download {self}: {problem}")
         return path
+
+
+@dataclass(frozen=True)
+class EitherFile:
+    """A file and, for a server that does not have it, another in its place."""
+
+    first: WebFile | HubFile
+    second: WebFile | HubFile
+
+    def __str__(self) -> str:
+        return f"{self.first} (or {str(self.second).rpartition('/')[2]})"
+
+    def get(self, cache: Cache, check: Callable[[Path], object]) -> Path:
+        try:
+            return self.first.get(cache, check)
+        except NoSuchFile:
+            with suppress(NoSuchFile):
+                return self.second.get(cache, check)
+            raise
 
 
 def _damage(path: Path, expected_hash: str | None) -> str | None:

@@ -18,14 +18,17 @@ from zoo.pretrained import authors
 from zoo.pretrained.build import builder_of, keywords
 from zoo.pretrained.catalog import PUBLISHED
 from zoo.pretrained.config import CONFIG_NAME, Config, parse_config
-from zoo.pretrained.remote import HUB_PREFIXES, Cache, HubFile, WebFile
+from zoo.pretrained.remote import HUB_PREFIXES, Cache, EitherFile, HubFile, WebFile
 from zoo.pretrained.weights import State, read_weights
 from zoo.registry import NETWORK, REGISTRY
 from zoo.util.checks import short_repr, suggest
 from zoo.util.download import is_url
 from zoo.util.text import MAX_BYTES, read_json
 
-Location = Path | WebFile | HubFile
+Location = Path | WebFile | HubFile | EitherFile
+PICKLED_NAME = "pytorch_model.bin"
+# Where timm looks for a folder's weights, in order.
+_TIMM_PATTERNS = (PICKLED_NAME, "pytorch_model.pth", "model.pth", "*.safetensors", "*.pth", "*.pth.tar", "*.bin")
 TIMM_PREFIX = "timm/"
 
 
@@ -57,8 +60,25 @@ def read_config(path: Path, label: object = None) -> Config:
         with suppress(OSError), path.open("rb") as file:  # read_json says why it cannot be read.
             if re.match(rb'PK|\x80\x02|(?s:....)\0{4}\{"', file.read(10)):
                 raise InputError("it holds weights, not a config; name the model, and give this file as its weights")
-        values = read_json(path)
-        return authors.parse_authors_config(values) if authors.is_authors_config(values) else parse_config(values)
+        if not authors.is_authors_config(values := read_json(path)):
+            return parse_config(values)
+        size = None
+        if path.name == authors.CONFIG_NAME and (run := path.with_name(authors.RUN_CONFIG_NAME)).is_file():
+            with naming(run.name):
+                size = read_json(run).get("image_size")
+        # Training at several resolutions lists them, and scores at the largest.
+        return authors.parse_authors_config(values, size[-1] if size and isinstance(size, list) else size)
+
+
+def _weights_beside(path: Path, config: Config) -> Path:
+    """The weights that go with the config at `path` or, if there are none, where they should be."""
+    files = [path.with_name(name) for name in ([config.weights] if config.weights else authors.WEIGHTS_NAMES)]
+    if config.by_timm and not files[0].is_file():
+        found = next(filter(None, (sorted(path.parent.glob(pattern)) for pattern in _TIMM_PATTERNS)), files)
+        if len(found) > 1:
+            warnings.warn(f"{path.parent} holds {len(found)} files of weights; taking {found[0].name}", stacklevel=6)
+        return found[0]
+    return next((file for file in files if file.is_file()), files[0])
 
 
 def _open_folder(folder: Path) -> Source:
@@ -67,8 +87,7 @@ def _open_folder(folder: Path) -> Source:
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model" / CONFIG_NAME).is_file() else ""
         raise InputError(f"{folder} holds no saved model: it has no {CONFIG_NAME} or {authors.CONFIG_NAME}{hint}")
     config = read_config(path)
-    files = [folder / name for name in ([config.weights] if config.weights else authors.WEIGHTS_NAMES)]
-    return Source.saved(path, config, next((file for file in files if file.is_file()), files[0]))
+    return Source.saved(path, config, _weights_beside(path, config))
 
 
 def _open_remote(name: str, cache: Cache) -> Source:
@@ -80,7 +99,10 @@ def _open_remote(name: str, cache: Cache) -> Source:
     else:
         file = WebFile(name)
     config = read_config(file.get(cache, read_config, MAX_BYTES), file)
-    return Source.saved(file, config, file.beside(config.weights, config.weights_hash) if config.weights else None)
+    weights = file.beside(config.weights, config.weights_hash) if config.weights else None
+    if weights and config.by_timm:
+        return Source.saved(file, config, EitherFile(weights, file.beside(PICKLED_NAME, None)))
+    return Source.saved(file, config, weights)
 
 
 def _open_saved(name: str | os.PathLike[str], cache: Cache) -> Source:
@@ -93,7 +115,7 @@ def _open_saved(name: str | os.PathLike[str], cache: Cache) -> Source:
     if not path.is_file():
         raise InputError(f"{path} is not a saved folder or a config file")
     config = read_config(path)
-    weights = path.with_name(config.weights) if config.weights else None
+    weights = _weights_beside(path, config) if config.weights else None
     return Source.saved(path, config, weights if weights and weights.exists() else None)
 
 
@@ -101,8 +123,10 @@ def locate_weights(name: str | os.PathLike[str]) -> Location:
     """The file that `weights=` names."""
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"weights must be a path, a URL or hf-hub:owner/repo, not {type(name).__name__}")
+    if is_url(name):
+        return WebFile(str(name))
     if is_remote(name):
-        return WebFile(str(name)) if is_url(name) else HubFile(str(name).partition(":")[2])
+        return EitherFile(HubFile(repo := str(name).partition(":")[2]), HubFile(repo, PICKLED_NAME))
     path = Path(name).expanduser()
     return (_open_folder(path).weights or path) if path.is_dir() else path
 
@@ -153,6 +177,8 @@ def resolve(name: str | os.PathLike[str], cache: Cache) -> Source:
     """What `name` stands for. A registered name wins over a folder, which `./NAME` or a `Path` reaches."""
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"a model's name must be a string or a path, not {short_repr(name)}")
+    if isinstance(name, str) and name.startswith("local-dir:"):  # As timm names a folder.
+        name = Path(name.partition(":")[2])
     if isinstance(name, str):
         if name in REGISTRY:
             return Source(name, name, weights=PUBLISHED[name].file if name in PUBLISHED else None)

@@ -1,5 +1,6 @@
 """Reads weights without running code, and loads them whole or not at all."""
 
+import argparse
 import pickle
 import re
 import warnings
@@ -32,7 +33,8 @@ def _read(path: Path) -> Any:
     try:
         with warnings.catch_warnings(), path.open("rb") as file:
             warnings.filterwarnings("ignore", "Detected pickle protocol")
-            return torch.load(file, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals([argparse.Namespace]):  # timm's trainer stores its flags as one.
+                return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:  # Its own text advises turning the protection off.
         name = re.search(r"GLOBAL ([\w.]+)", str(error))
         holds = f"it holds {name[1]}" if name else "it is damaged or holds more than tensors"
@@ -40,19 +42,20 @@ def _read(path: Path) -> Any:
 
 
 def read_weights(path: Path, label: object = None) -> State:
-    """A safetensors or PyTorch file, bare or inside a checkpoint's `state_dict` or `model`, on the CPU."""
+    """A safetensors or PyTorch file, on the CPU. Of a checkpoint's weights, averaged ones come first, as in timm."""
     try:
         state = _read(path)
     except OSError as error:
         raise InputError(f"cannot read weights from {label or path}: {error.strerror or error}") from error
     except Exception as error:  # A damaged file fails wherever the parser happens to be.
         raise InputError(f"cannot read weights from {label or path}: {one_line(error)}") from error
-    for key in ("state_dict", "model", "model_state_dict"):
+    for key in ("state_dict_ema", "model_ema", "state_dict", "model", "model_state_dict"):
         if isinstance(state, dict) and isinstance(state.get(key), dict):
             state = state[key]
     if not isinstance(state, dict) or not state or not all(isinstance(key, str) for key in state):
         raise InputError(f"{label or path} holds no state dict")
-    while all(key.startswith(("module.", "_orig_mod.")) for key in state):  # Saved from DDP or torch.compile.
+    state.pop("n_averaged", None)  # Of torch's AveragedModel.
+    while state and all(key.startswith(("module.", "_orig_mod.")) for key in state):  # Saved from DDP or torch.compile.
         state = {key.partition(".")[2]: value for key, value in state.items()}
     state = dict(router.strip(state))
     for key, value in state.items():

@@ -34,7 +34,7 @@ def _stages(net: Architecture, side: int | None, classes: int) -> list[Html]:
     for block in net.places():
         stride *= block.stride if block else 1
         boxes.append((stride, _block(block)))
-    boxes.append((stride, _box("fixed", "head", f"c{net.head}")))
+    boxes += [(stride, _box("fixed", "head", f"c{net.head}"))] * bool(net.head)
     groups = [
         (f"{-(-side // stride)} px" if side else f"stride {stride}", [box for _, box in group])
         for stride, group in groupby(boxes, key=lambda pair: pair[0])

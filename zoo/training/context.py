@@ -15,7 +15,7 @@ from torch import Tensor
 import router
 from zoo.data import Augment, Batch, Data, Split, eval_batches, steps_per_epoch, to_device, train_batches
 from zoo.data.augment import centre_share
-from zoo.pretrained.save import save_model
+from zoo.save import save_model
 from zoo.settings import Settings
 from zoo.training.world import World
 from zoo.util.files import atomic_write

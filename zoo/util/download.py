@@ -32,6 +32,10 @@ class DownloadError(InputError):
     """A file could not be fetched, or is not the file that was asked for."""
 
 
+class NoSuchFile(DownloadError):
+    """The server has no such file or, offline, the cache has none."""
+
+
 class _Transient(Exception):
     """A failure that another attempt may not have."""
 
@@ -109,7 +113,8 @@ def _attempt(url: str, part: Path, max_bytes: int) -> None:
                 _copy(response, file, part.stem.partition("-")[2], max_bytes)
         except urllib.error.HTTPError as error:
             error.close()
-            kind = _Transient if error.code >= 500 or error.code in (408, 429) else DownloadError
+            refusal = NoSuchFile if error.code == 404 else DownloadError
+            kind = _Transient if error.code >= 500 or error.code in (408, 429) else refusal
             raise kind(f"the server answered HTTP {error.code} {error.reason}") from error
         except (http.client.InvalidURL, UnicodeError) as error:
             raise DownloadError(f"it is not a valid URL: {one_line(error)}") from error
@@ -153,7 +158,7 @@ def fetch(
     if cached():  # Before the lock, so that a read-only cache works.
         return path
     if offline():
-        raise DownloadError(
+        raise NoSuchFile(
             f"{url} is not in {path.parent}, and HF_HUB_OFFLINE is set; "
             "run `zoo download` where there is a network, with the same TORCH_HOME"
         )
@@ -168,7 +173,8 @@ def fetch(
                     check(part)
                 publish(part, path)
     except InputError as error:
-        raise DownloadError(f"cannot download {url}: {str(error).replace(str(part), 'the file')}") from error
+        kind = NoSuchFile if isinstance(error, NoSuchFile) else DownloadError
+        raise kind(f"cannot download {url}: {str(error).replace(str(part), 'the file')}") from error
     except OSError as error:
         raise DownloadError(f"cannot write to the cache {path.parent}: {error.strerror}; set TORCH_HOME") from error
     return path

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -14,7 +15,9 @@ import torch
 from torch import Tensor, nn
 
 import router
+from router.handshake import local_models
 from zoo.errors import InputError
+from zoo.factory import create_model
 from zoo.models.network import Network
 from zoo.pretrained import authors
 from zoo.pretrained.config import CONFIG_NAME, WEIGHTS_NAME, Config, format_config
@@ -26,7 +29,7 @@ from zoo.util.files import draft_in, publish
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     """Copies, because safetensors refuses channels-last tensors and tied ones. The stream is no weight."""
-    state = router.strip(model.state_dict())
+    state = {key.replace("_orig_mod.", ""): value for key, value in router.strip(model.state_dict()).items()}
     return {key: value.to("cpu", memory_format=torch.contiguous_format, copy=True) for key, value in state.items()}
 
 
@@ -72,6 +75,20 @@ def _input_size(size: Any, in_chans: int) -> Any:
     return (in_chans, *size) if isinstance(size, Sequence) and len(size) == 2 else size
 
 
+def _check_opens(stage: Path, folder: Path) -> None:
+    """Raises unless `create_model` opens what was written. The caller's generators and other ranks see nothing."""
+    try:
+        with torch.random.fork_rng([]), torch.device("cpu"), local_models(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            create_model(stage)
+    except InputError as error:
+        reason = str(error).replace(f"{stage}{os.sep}", "")
+        raise InputError(
+            f"{folder} was not written, because create_model could not open it: {reason}. "
+            "If you changed the model's layers, save its state_dict instead"
+        ) from error
+
+
 def write_folder(model: nn.Module, config: Config, folder: str | os.PathLike[str]) -> Path:
     folder = Path(folder).expanduser()
     config = replace(config, weights=WEIGHTS_NAME)
@@ -81,6 +98,7 @@ def write_folder(model: nn.Module, config: Config, folder: str | os.PathLike[str
         safetensors.torch.save_file(_tensors(model), stage / WEIGHTS_NAME, metadata={"format": "pt"})
         config.weights_hash = file_hash(stage / WEIGHTS_NAME)
         (stage / CONFIG_NAME).write_bytes(format_config(config).encode())
+        _check_opens(stage, folder)
     return folder
 
 
@@ -131,4 +149,5 @@ def save_proxylessnas(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
     with _staged(folder, authors.CONFIG_NAME, authors.WEIGHTS_NAMES[0]) as stage:
         torch.save({"state_dict": state}, stage / authors.WEIGHTS_NAMES[0])
         (stage / authors.CONFIG_NAME).write_bytes(json.dumps(authors.authors_config(model), indent=4).encode() + b"\n")
+        _check_opens(stage, folder)
     return folder
