@@ -1,4 +1,4 @@
-"""Compares real skipping with timm's mask for each sample, and with neither. One CPU thread.
+"""Compares real skipping, by batch and by sample, with timm's mask and with no stochastic depth. One CPU thread.
 
 python -m benchmarks.stochastic_depth accuracy
 python -m benchmarks.stochastic_depth time
@@ -19,21 +19,25 @@ from zoo.data import Data, eval_batches, load_data, steps_per_epoch, to_device, 
 
 DROP_RATE = 0.5
 BATCH = 64
-WAYS = ("none", "mask", "skip")
+WAYS = ("none", "mask", "per_sample", "skip")
 SMALL_RESNET = {"layers": (3, 3, 3, 3), "channels": (24, 32, 48, 64), "num_classes": 10, "in_chans": 1}
 # timm's name, its options, and the shape of a batch.
 TIMED: dict[str, tuple[str, dict[str, Any], tuple[int, ...]]] = {
     "small ResNet": ("resnet18", SMALL_RESNET, (BATCH, 1, 28, 28)),
-    "resnet34": ("resnet34", {}, (8, 3, 64, 64)),
+    "resnet34": ("resnet34", {}, (16, 3, 64, 64)),
     "convnext_atto": ("convnext_atto", {}, (16, 3, 96, 96)),
-    "vit_tiny_patch16_224": ("vit_tiny_patch16_224", {"img_size": 96}, (8, 3, 96, 96)),
+    "vit_tiny_patch16_224": ("vit_tiny_patch16_224", {"img_size": 96}, (16, 3, 96, 96)),
 }
 
 
 def create(name: str, options: dict[str, Any], way: str, seed: int) -> nn.Module:
     torch.manual_seed(seed)
     model = timm.create_model(name, drop_path_rate=DROP_RATE if way == "mask" else 0.0, **options)
-    return zoo.add_stochastic_depth(model, DROP_RATE, seed=seed) if way == "skip" else model
+    if way in ("none", "mask"):
+        return model
+    # timm's own rates, which start at 0, so that all three drop as much.
+    blocks = len(zoo.add_stochastic_depth(model, 0, seed=seed).router.sample())
+    return zoo.add_stochastic_depth(model, torch.linspace(0, DROP_RATE, blocks), per_sample=way == "per_sample")
 
 
 def step(model: nn.Module, optimizer: torch.optim.Optimizer, images: Tensor, labels: Tensor) -> None:
@@ -76,16 +80,17 @@ def step_times(name: str, options: dict[str, Any], shape: tuple[int, ...], steps
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["accuracy", "time"])
-    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=25, help="timed steps for each way")
+    parser.add_argument("--steps", type=int, default=20, help="timed steps for each way")
     args = parser.parse_args()
     torch.set_num_threads(1)
     if args.what == "time":
         for label, (name, options, shape) in TIMED.items():
             ms = step_times(name, options, shape, args.steps)
             cells = ", ".join(f"{way} {ms[way]:.1f} ms" for way in WAYS)
-            print(f"{label} {shape}: {cells}; skip / mask {ms['skip'] / ms['mask']:.2f}", flush=True)
+            ratios = ", ".join(f"{way} / mask {ms[way] / ms['mask']:.2f}" for way in WAYS if way != "mask")
+            print(f"{label} {shape}: {cells}; {ratios}", flush=True)
         return
     data = load_data()
     for way in WAYS:

@@ -7,15 +7,15 @@ import argparse
 from collections import defaultdict
 
 import timm
-import torch
 
 import zoo
+from scripts.meta_device import meta_device
 
 
 def refusal(name: str) -> str | None:
     """Why the model is not converted, or None if it is."""
     try:
-        with torch.device("meta"):
+        with meta_device():
             model = timm.create_model(name)
     except Exception as error:  # Some constructors compute with real tensors.
         return f"not built on the meta device ({type(error).__name__})"

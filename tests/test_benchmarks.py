@@ -67,4 +67,4 @@ def test_the_latency_benchmark_compares_fresh_networks(capsys):
 def test_the_memory_and_depth_benchmarks_measure_each_way():
     plain, *checkpointed = checkpoint_memory.measure("sd_resnet20", 8, 32, "weights", torch.device("cpu"))
     assert 0 < max(checkpointed) < plain
-    assert stochastic_depth.step_times("test_resnet", {}, (2, 3, 32, 32), 1).keys() == {"none", "mask", "skip"}
+    assert stochastic_depth.step_times("test_resnet", {}, (2, 3, 32, 32), 1).keys() == {*stochastic_depth.WAYS}

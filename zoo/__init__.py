@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from zoo.errors import InputError
 
 if TYPE_CHECKING:
-    from zoo.depth import add_stochastic_depth, register_block
+    from zoo.depth import add_layerdrop, add_stochastic_depth, register_block
     from zoo.factory import create_model
     from zoo.job.launch import search
     from zoo.models.space import Space
@@ -22,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "Space",
+    "add_layerdrop",
     "add_stochastic_depth",
     "create_model",
     "list_models",
@@ -31,7 +32,7 @@ __all__ = [
     "search",
 ]
 _HOMES = {
-    "depth": ("add_stochastic_depth", "register_block"),
+    "depth": ("add_layerdrop", "add_stochastic_depth", "register_block"),
     "factory": ("create_model",),
     "job.launch": ("search",),
     "models.space": ("Space",),

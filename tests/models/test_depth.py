@@ -10,6 +10,7 @@ from torch import nn
 import router
 import zoo
 from scripts.count_timm_models import refusal
+from scripts.meta_device import meta_device
 from tests.models.helpers import macs, predict, stir
 
 
@@ -68,7 +69,7 @@ def test_a_copy_runs_its_own_blocks():
     + ["efficientnet_b0", "efficientnet_v2_s", "swin_t", "swin_v2_t"],
 )
 def test_torchvisions_named_models_convert(name):
-    with torch.device("meta"):
+    with meta_device():
         model = torchvision.models.get_model(name)
     assert len(zoo.add_stochastic_depth(model, 0.1).router.sample()) >= 8
 
@@ -76,7 +77,7 @@ def test_torchvisions_named_models_convert(name):
 @pytest.mark.parametrize(
     ("create", "message"),
     [
-        (lambda: timm.create_model("test_nfnet"), "timm.models.nfnet.NormFreeBlock"),
+        (lambda: timm.create_model("repvgg_a0"), "timm.models.byobnet.RepVggBlock"),
         (lambda: timm.create_model("densenet121"), "timm.models.densenet.DenseLayer"),
         (lambda: timm.create_model("mobilenetv1_100"), "no .*DepthwiseSeparableConv of this model has a shortcut"),
         (torchvision.models.mobilenet_v2, "torchvision.models.mobilenetv2.InvertedResidual"),
@@ -127,7 +128,7 @@ def test_a_bad_drop_rate_is_refused(drop_rate):
 
 def test_the_counting_script_tells_supported_from_refused():
     assert refusal("test_vit") is None
-    assert "NormFreeBlock" in refusal("test_nfnet")
+    assert "RepVggBlock" in refusal("repvgg_a0")
 
 
 def test_images_too_small_for_a_models_strides_are_padded_also_after_saving(tmp_path):

@@ -1,78 +1,23 @@
 """Each block rule against the library's own block, with its random mask replaced by a chosen factor."""
 
 import copy
+from collections import defaultdict
 
 import pytest
 import timm
 import torch
-import torchvision.models as tv
 from timm.layers import DropPath
-from torchvision.models.efficientnet import EfficientNet, FusedMBConvConfig, MBConvConfig
-from torchvision.models.swin_transformer import PatchMergingV2, SwinTransformerBlockV2
 from torchvision.ops import StochasticDepth
 
 import router
 import zoo
+from scripts.meta_device import meta_device
+from tests.models.families import NAMES, TIMM, stock_model
 from tests.models.helpers import predict, stir
-from zoo.depth import rules
+from zoo.depth import per_sample, rules
 
-RESNET = {"layers": [2, 2, 1, 1], "channels": (32, 32, 64, 64)}
-VIT = {"img_size": 64, "depth": 3, "embed_dim": 32, "num_heads": 2}
-SWIN = {"img_size": 64, "depths": (2, 2), "embed_dim": 16, "num_heads": (2, 2), "window_size": 4}
-TIMM = {
-    "test_resnet": {"layers": [2, 2, 2, 1]},
-    "resnetv2_18": RESNET,
-    "resnetv2_50": RESNET,
-    "resnetv2_50d": RESNET | {"preact": False},
-    "res2net50_26w_4s": RESNET,
-    "skresnet18": RESNET,
-    "skresnet50": RESNET,
-    "resnest14d": RESNET | {"drop_path_rate": 0},
-    "legacy_seresnet18": {"layers": [2, 1, 1, 1], "drop_path_rate": None, "drop_rate": 0},
-    "legacy_seresnet50": {"layers": [2, 1, 1, 1], "drop_path_rate": None, "drop_rate": 0},
-    "tresnet_m": {"layers": [2, 1, 2, 1], "width_factor": 0.25},
-    "test_byobnet": {},
-    "lambda_resnet26t": {},
-    "regnetx_002": {},
-    "regnetz_005": {},
-    "regnetv_040": {"depth": 13, "w0": 24, "wa": 36.44, "wm": 2.49, "group_size": 8},
-    "test_convnext": {},
-    "test_efficientnet": {"depth_multiplier": 2},
-    "efficientnet_cc_b0_4e": {},
-    "mobilenetv3_large_075": {},
-    "mobilenetv4_hybrid_medium_075": {},
-    "deit_tiny_distilled_patch16_224": VIT,
-    "vit_base_patch16_rpn_224": VIT,
-    "vit_small_patch16_18x2_224": VIT,
-    "vit_base_patch16_xp_224": VIT,
-    "vit_dpwee_patch16_reg1_gap_256": VIT,
-    "vit_relpos_small_patch16_224": VIT,
-    "vit_relpos_base_patch16_rpn_224": VIT,
-    "samvit_base_patch16_224": VIT,
-    "beit_base_patch16_224": VIT,
-    "eva02_tiny_patch14_224": VIT | {"patch_size": 16},
-    "eva02_enormous_patch14_clip_224": VIT | {"patch_size": 16},
-    "swin_tiny_patch4_window7_224": SWIN,
-    "swinv2_tiny_window8_256": SWIN,
-    "swinv2_cr_tiny_ns_224": SWIN,
-}
-TV_SWIN = {"patch_size": [4, 4], "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 2], "window_size": [4, 4]}
-TORCHVISION = {
-    "resnet": lambda: tv.ResNet(tv.resnet.BasicBlock, [2, 1, 1, 1]),
-    "resnext": lambda: tv.ResNet(tv.resnet.Bottleneck, [2, 1, 1, 1], groups=4, width_per_group=4),
-    "convnext": lambda: tv.ConvNeXt([tv.convnext.CNBlockConfig(16, None, 3)], 0.2),
-    "efficientnet": lambda: EfficientNet([FusedMBConvConfig(2, 3, 1, 8, 8, 2), MBConvConfig(2, 3, 2, 8, 16, 3)], 0),
-    "swin": lambda: tv.SwinTransformer(**TV_SWIN),
-    "swin_v2": lambda: tv.SwinTransformer(**TV_SWIN, block=SwinTransformerBlockV2, downsample_layer=PatchMergingV2),
-}
-
-
-def _stock(name):
-    if name in TORCHVISION:
-        return TORCHVISION[name]()
-    if not timm.is_model(name):
-        pytest.skip(f"timm {timm.__version__} has no {name}")
-    return timm.create_model(name, **{"num_classes": 5, "drop_path_rate": 0.2} | TIMM[name])
+# These cannot give each of their branches a subset of its own.
+ONE_SUBSET = ("ParallelThingsBlock", "SplitTransposeBlock")
 
 
 def _masks(block):
@@ -97,12 +42,15 @@ def _step(model, x):
     return output
 
 
-@pytest.mark.parametrize("name", [*TIMM, *TORCHVISION])
-def test_skipping_equals_the_librarys_masking(name):
-    stock, x = stir(_stock(name)).double(), torch.randn(2, 3, 64, 64).double()
+@pytest.mark.parametrize("name", NAMES)
+def test_skipping_equals_the_librarys_masking(name, monkeypatch):
+    side = 224 if name == "efficientformer_l1" else 64  # Its attention has a fixed size.
+    stock, x = stir(stock_model(name)).double(), torch.randn(2, 3, side, side).double()
     for layer in stock.modules():
         if isinstance(layer, torch.nn.Dropout):  # Some position encodings always have one.
             layer.p = 0
+        if isinstance(layer, DropPath):  # MobileViTv2 also masks blocks that have no shortcut.
+            layer.drop_prob = 0
     model = zoo.add_stochastic_depth(copy.deepcopy(stock), 0.4)
     assert list(router.strip(model.state_dict())) == list(stock.state_dict())
     assert torch.equal(predict(model, x), predict(stock, x))
@@ -130,6 +78,41 @@ def test_skipping_equals_the_librarys_masking(name):
             assert {p for p in block.parameters() if p.grad is None} == (set() if route[gate] else owned), gate
         for hook in hooks:
             hook.remove()
+    _check_per_sample(model, stock, torch.cat([x, x[:1].flip(-1)]), masks, monkeypatch)
+
+
+def _check_per_sample(model, stock, x, masks, monkeypatch):
+    """The library's masks are made to keep the samples that we drew. BatchNorm is frozen, since ours sees fewer."""
+    draw, subsets, running, calls = per_sample.draw_subset, defaultdict(list), [], defaultdict(int)
+
+    def recorded(*args):
+        kept, others = draw(*args)
+        subsets[running[-1]].append(kept)
+        return kept, others
+
+    def masked(gate, mask, inputs, y):
+        y = inputs[0] if isinstance(mask, DropPath | StochasticDepth) else y
+        kept = subsets[gate][min(calls[gate], len(subsets[gate]) - 1)]
+        calls[gate] += 1
+        factors = torch.zeros(len(x)).double().index_fill(0, kept, 1 / 0.7).repeat_interleave(len(y) // len(x))
+        return y * factors.view(-1, *[1] * (y.ndim - 1))
+
+    model.load_state_dict(stock.state_dict())  # Skipping has left its running statistics behind.
+    monkeypatch.setattr(per_sample, "draw_subset", recorded)
+    zoo.add_stochastic_depth(model, [0.3 * bool(found) for found in masks.values()], per_sample=True)
+    for gate, found in masks.items():
+        model.get_submodule(gate).register_forward_hook(lambda *_, gate=gate: running.append(gate))
+        for mask in found:
+            mask.register_forward_hook(lambda *args, gate=gate: masked(gate, *args))
+    for layer in [*model.modules(), *stock.modules()]:
+        if hasattr(layer, "running_mean"):
+            layer.train, layer.training = lambda _mode: None, False
+    torch.testing.assert_close(_step(model, x), _step(stock, x))
+    for (key, ours), theirs in zip(model.named_parameters(), stock.parameters(), strict=True):
+        assert ours.grad is theirs.grad is None or torch.allclose(ours.grad, theirs.grad, rtol=1e-6, atol=1e-8), key
+    for gate, count in calls.items():
+        block = type(model.get_submodule(gate.rpartition(".")[0])).__name__
+        assert len(subsets[gate]) == (1 if block in ONE_SUBSET else count), gate
 
 
 def _parameters(part):
@@ -137,9 +120,12 @@ def _parameters(part):
 
 
 def test_the_models_above_hold_every_block_type_that_has_a_rule():
-    with torch.device("meta"):
-        models = [_stock(name) for name in [*filter(timm.is_model, TIMM), *TORCHVISION]]
+    with meta_device():
+        models = [stock_model(name) for name in NAMES if name not in TIMM or timm.is_model(name)]
     converted = [zoo.add_stochastic_depth(model, 0.1) for model in models]
     blocks = [module for model in converted for module in model.modules() if hasattr(module, "skip_gate")]
+    never_dropped = (timm.models.cait.LayerScaleBlockClassAttn, timm.models.xcit.ClassAttentionBlock)
     tested = {next(cls for cls in type(block).__mro__ if cls in rules._RULES) for block in blocks}
-    assert {cls for cls in rules._RULES if cls.__module__.startswith(("timm.", "torchvision."))} - tested == set()
+    assert {cls for cls in rules._RULES if cls.__module__.startswith(("timm.", "torchvision."))} - tested == {
+        *never_dropped
+    }

@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import closing
 from functools import partial
+from unittest import mock
 
 import pytest
 import timm
@@ -18,6 +19,7 @@ from tests.models import reference
 from tests.models.helpers import logits, stir
 from tests.models.server import use_hub
 from tests.ranks import Ranks
+from zoo.depth import per_sample
 
 STEPS = 3
 SPACE = zoo.Space(widths=(4, 8), depths=(2, 2), strides=(1, 2), kernels=(3, 5), expansions=2, stem=4, first=0, head=8)
@@ -101,6 +103,40 @@ def test_static_graph_training_is_exact_at_every_entry_point(ranks, name, entry,
     (routes, error), (other_routes, other_error) = ranks.run(partial(_train, name, entry, tuned))
     assert routes == other_routes and len(set(map(tuple, routes))) > 1
     assert max(error, other_error) < 1e-9
+
+
+def _train_per_sample(tuned):
+    """The reference is timm's ViT, whose masks keep the samples that each rank drew."""
+    options, subsets = {"img_size": 32, "depth": 2, "num_classes": 4}, []
+    model, stock = (timm.create_model("test_vit", **options).double() for _ in range(2))
+    zoo.add_stochastic_depth(stir(model), [0.5, 0.5], per_sample=True)
+    wrapped = router.distribute(model) if tuned else nn.parallel.DistributedDataParallel(model, static_graph=True)
+    stock.load_state_dict(router.strip(model.state_dict()))
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9) for each in (model, stock)]
+    masks, history = [], []
+    for name in (f"blocks.{block}.drop_path{branch}" for block in (0, 1) for branch in (1, 2)):
+        stock.get_submodule(name).register_forward_hook(lambda _layer, _inputs, y: 2 * y * masks.pop(0))
+    draw = per_sample.draw_subset
+    for step in range(STEPS):
+        x = torch.randn(2, 4, 3, 32, 32, generator=torch.Generator().manual_seed(step), dtype=torch.float64)
+        with mock.patch.object(per_sample, "draw_subset", lambda *args: subsets.append(draw(*args)) or subsets[-1]):
+            _loss([wrapped(x[dist.get_rank()])]).backward()
+        drawn = [None, None]
+        dist.all_gather_object(drawn, [kept.tolist() for kept, _ in subsets[-4:]])
+        masks += [torch.tensor([n in kept for n in range(4)]).view(4, 1, 1) for rank in drawn for kept in rank]
+        (sum(_loss([stock(batch)]) for batch in x) / 2).backward()
+        history.append(drawn)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(list(model.parameters()), list(stock.parameters()), rtol=0, atol=1e-9)
+    return history
+
+
+@pytest.mark.parametrize("tuned", [True, False], ids=["distribute", "stock"])
+def test_each_rank_drops_its_own_samples_and_training_is_exact(ranks, tuned):
+    history, _ = ranks.run(partial(_train_per_sample, tuned))
+    assert any(first != second for first, second in history)
 
 
 def _open(name, url, cache):

@@ -1,23 +1,26 @@
-"""`add_stochastic_depth`."""
+"""`add_stochastic_depth`, which converts a model's residual blocks so that dropped ones are not computed."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from torch import nn
 
-import router
 from zoo.depth.forward import BranchScale, check_patchable, offer_checkpointing, patch
+from zoo.depth.gating import attach_once, set_gate, unwrapped
 from zoo.depth.rules import Rule, drop_path_slots, likely_blocks, rule_for, split_blocks, type_name
 from zoo.errors import InputError
-from zoo.util.checks import check_rate, survivals
+from zoo.util.checks import check_rate, short_repr, survivals
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def skippable_blocks(model: nn.Module) -> list[tuple[nn.Module, Rule]]:
+def skippable_blocks(model: nn.Module) -> list[tuple[Any, Rule]]:
     """The blocks that have a shortcut, in module order. Raises if the model is unsupported, and changes nothing."""
     known, unknown = split_blocks(model)
     if unknown or not known:
         names = " or ".join(dict.fromkeys(map(type_name, unknown or likely_blocks(model) or [model])))
+        if any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__):
+            raise InputError(f"no rule says how to skip a {names}; for a transformers model, see zoo.add_layerdrop")
         raise InputError(f"no rule says how to skip a {names}; if it is a residual block, see zoo.register_block")
     blocks = [(b, rule) for b in known if (rule := rule_for(b)) and (rule.when is None or rule.when(b))]
     if not blocks:
@@ -30,31 +33,47 @@ def skippable_blocks(model: nn.Module) -> list[tuple[nn.Module, Rule]]:
     return blocks
 
 
-def _owned(block: nn.Module, rule: Rule) -> list[Any]:
-    shared = {"skip_gate", *rule.shared(block)}
-    members = [*block.named_children(), *block.named_parameters(recurse=False)]
-    return [member for name, member in members if name not in shared]
+def drop_rates(field: str, value: Any) -> float | list[float]:
+    """Checks a drop rate, or a sequence of them, which may be a tensor or an array."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [check_rate(f"{field}[{index}]", item) for index, item in enumerate(value)]
+    return check_rate(field, value)
 
 
-def add_stochastic_depth(model: Model, drop_rate: float, *, seed: int | None = None) -> Model:
+def add_stochastic_depth(
+    model: Model, drop_rate: float | Sequence[float], per_sample: bool = False, *, seed: int | None = None
+) -> Model:
     """Makes the model's residual blocks skip for real, in place, and attaches a router. Returns the model.
 
-    Of the L blocks with a shortcut, block l (from 1) is dropped with probability `drop_rate * l / L`, for the whole
-    batch and on every rank at once. The blocks' own drop paths are replaced. Eval outputs do not change.
+    The blocks' own drop paths are replaced, and eval outputs do not change. A second call, which may be given the
+    wrapped model, sets new rates and keeps the stream of routes.
+
+    Args:
+        drop_rate: one rate for each of the L blocks that have a shortcut, in module order. Given one number, block l
+            (from 1) is dropped with probability `drop_rate * l / L`.
+        per_sample: drop each branch for a random part of the batch, as timm does, and run it on the rest. Otherwise a
+            block is dropped for the whole batch, on every rank at once.
+        seed: the router's. A second call restarts the stream only if it gives another seed.
     """
-    if not isinstance(model, nn.Module):
-        raise InputError(f"add_stochastic_depth takes an nn.Module, not {type(model).__name__}")
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        raise InputError("call add_stochastic_depth on the model before wrapping it in DistributedDataParallel")
-    drop_rate = check_rate("drop_rate", drop_rate)
-    blocks = skippable_blocks(model)
-    for (block, rule), survival in zip(blocks, survivals(drop_rate, len(blocks)), strict=True):
+    inner = unwrapped(model, "add_stochastic_depth")
+    rates = drop_rates("drop_rate", drop_rate)
+    if not isinstance(per_sample, bool):
+        raise InputError(f"per_sample must be True or False, not {short_repr(per_sample)}")
+    blocks = skippable_blocks(inner)
+    if isinstance(rates, list) and len(rates) != len(blocks):
+        raise InputError(f"drop_rate has {len(rates)} rates, but this model has {len(blocks)} blocks with a shortcut")
+    chances = [1 - each for each in rates] if isinstance(rates, list) else survivals(rates, len(blocks))
+    for (block, rule), survival in zip(blocks, chances, strict=True):
         for holder, name in drop_path_slots(block, rule.drop_paths):
-            setattr(holder, name, BranchScale().train(block.training))
-        block.skip_gate = router.Gate(survival, _owned(block, rule)).train(block.training)
+            if not isinstance(getattr(holder, name), BranchScale):
+                setattr(holder, name, BranchScale().train(block.training))
+        set_gate(block, 1.0 if per_sample else survival, rule.shared(block))
+        block.sample_survival = survival if per_sample else 1.0
         patch(block)
-    offer_checkpointing(model)
-    if recipe := getattr(model, "zoo_recipe", None):
-        recipe.options["drop_rate"] = drop_rate  # So that the model is saved as it now is.
-    router.attach(model, seed=seed)
+    offer_checkpointing(inner)
+    if recipe := getattr(inner, "zoo_recipe", None):  # So that the model is saved as it now is.
+        recipe.options.pop("per_sample", None)
+        recipe.options |= {"drop_rate": rates} | ({"per_sample": True} if per_sample else {})
+    attach_once(inner, (block for block, _ in blocks), seed)
     return model

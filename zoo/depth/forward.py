@@ -1,20 +1,22 @@
-"""The forward that we put on another library's block: skip it, or run it scaled, or run it checkpointed.
+"""The forward that replaces a converted block's own: it skips the block, or runs it scaled or checkpointed.
 
-It goes on the instance, so the block keeps its class, its place in the model and its state-dict keys.
+It is set on the instance, so the block keeps its class, its place in the model and its state-dict keys.
+Released pickles name `BranchScale`, `_forward` and `_set_grad_checkpointing` in this module.
 """
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 import router
-from zoo.depth.rules import drop_path_slots, likely_blocks, rule_for, split_blocks, type_name
+from zoo.depth.calls import Method, input_first, run_dropped, run_scaled
+from zoo.depth.per_sample import run_on_subsets
+from zoo.depth.rules import likely_blocks, rule_for, split_blocks, type_name
 from zoo.errors import InputError
 
 
 class BranchScale(nn.Module):
-    """Stands where a drop path stood. It draws nothing: the block's gate has decided, and sets `scale`."""
+    """Replaces a drop path. It multiplies the branch by `scale`, which the block's forward sets before each run."""
 
     scale = 1.0
 
@@ -22,42 +24,43 @@ class BranchScale(nn.Module):
         return x if self.scale == 1 else x * self.scale
 
 
-def _run_kept(block: Any, scale: float | None, *args: Any, **kwargs: Any) -> Any:
-    if scale is not None and (rule := rule_for(block)):
-        for holder, name in drop_path_slots(block, rule.drop_paths):
-            getattr(holder, name).scale = 1.0 if rule.kept else scale
-        if rule.kept and scale != 1:
-            return rule.kept(block, args[0], scale, *args[1:], **kwargs)
-    return type(block).forward(block, *args, **kwargs)
+def _run_kept(block: Any, scale: float | None, share: float, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs the branches on `share` of the batch. `scale` is None for a block that is only checkpointed."""
+    if scale is None or (rule := rule_for(block)) is None:
+        return type(block).forward(block, *args, **kwargs)
+    if share < 1:
+        return run_on_subsets(block, rule, scale, share, args, kwargs)
+    return run_scaled(block, rule, scale, args, kwargs)
 
 
 class _Kept(nn.Module):
-    """One run of a kept block, as the module that `router.checkpoint` needs. It remembers that run's scale."""
+    """One run of a kept block, as the module that `router.checkpoint` needs. The recompute uses the same rates."""
 
-    def __init__(self, block: nn.Module, scale: float | None, keywords: list[str]) -> None:
+    def __init__(self, block: nn.Module, scale: float | None, share: float, keywords: list[str]) -> None:
         super().__init__()
-        self.block, self.scale, self.keywords = block, scale, keywords
+        self.block, self.scale, self.share, self.keywords = block, scale, share, keywords
 
     def forward(self, *values: Any) -> Any:
         # Keyword arguments come by position, because reentrant checkpointing differentiates no others.
         count = len(values) - len(self.keywords)
         keywords = dict(zip(self.keywords, values[count:], strict=True))
-        return _run_kept(self.block, self.scale, *values[:count], **keywords)
+        return _run_kept(self.block, self.scale, self.share, values[:count], keywords)
 
 
-def _forward(block: Any, *args: Any, **kwargs: Any) -> Any:
-    scale = None
+def _forward(block: Any, /, *args: Any, **kwargs: Any) -> Any:
+    scale, share = None, 1.0
     if hasattr(block, "skip_gate"):
         if (rule := rule_for(block)) is None:
             raise InputError(f"{type_name(block)} has a gate but no rule here; call zoo.register_block in this process")
-        if not args:
-            raise TypeError(f"a skipping {type(block).__name__} takes its input by position, not by keyword")
+        args, kwargs = input_first(block, args, kwargs)
         if not (scale := block.skip_gate()):
-            return rule.dropped(block, args[0]) if rule.dropped else args[0]
+            return run_dropped(block, rule, args, kwargs)
+        if block.skip_gate.training:
+            share = getattr(block, "sample_survival", 1.0)
     if block.checkpointing and block.training:
-        kept = _Kept(block, scale, list(kwargs))
+        kept = _Kept(block, scale, share, list(kwargs))
         return router.checkpoint(kept, *args, *kwargs.values(), reentrant=block.checkpointing == "reentrant")
-    return _run_kept(block, scale, *args, **kwargs)
+    return _run_kept(block, scale, share, args, kwargs)
 
 
 def check_patchable(block: nn.Module) -> None:
@@ -66,10 +69,11 @@ def check_patchable(block: nn.Module) -> None:
 
 
 def patch(block: Any) -> None:
+    """Replaces the block's forward with ours, once."""
     check_patchable(block)
     if "forward" not in vars(block):
         block.checkpointing = None
-        block.forward = partial(_forward, block)
+        block.forward = Method(_forward, block)
 
 
 def _set_grad_checkpointing(model: nn.Module, enable: bool = True, reentrant: bool = False) -> None:
@@ -84,5 +88,5 @@ def _set_grad_checkpointing(model: nn.Module, enable: bool = True, reentrant: bo
 
 
 def offer_checkpointing(model: Any) -> None:
-    """Gives the model our `set_grad_checkpointing`. timm's own moves BatchNorm statistics twice a step."""
-    model.set_grad_checkpointing = partial(_set_grad_checkpointing, model)
+    """Replaces the model's `set_grad_checkpointing`, because timm's updates BatchNorm statistics twice a step."""
+    model.set_grad_checkpointing = Method(_set_grad_checkpointing, model)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import router
-from zoo.depth import add_stochastic_depth
+from zoo.depth.convert import add_stochastic_depth, drop_rates
 from zoo.depth.forward import offer_checkpointing
 from zoo.errors import InputError
 from zoo.models.timm_terms import to_timm_terms
@@ -22,7 +22,8 @@ MAX_TENSORS = 5000
 MAX_OPTION = 65_536
 # With these, timm would read a file or a host that a config names.
 _LOADER_OPTIONS = ("pretrained", "checkpoint_path", "cache_dir", "device", "pruned", "model_name")
-_COMMON_OPTIONS = ("drop_rate", "dropout", "seed", "image_size", "global_pool", "features_only", "out_indices")
+_OUR_OPTIONS = ("drop_rate", "per_sample", "dropout", "seed")
+_COMMON_OPTIONS = (*_OUR_OPTIONS, "image_size", "global_pool", "features_only", "out_indices")
 
 
 def check_stored_options(options: dict[str, Any]) -> None:
@@ -56,7 +57,7 @@ def _size_limit(what: str) -> Iterator[None]:
 
 def check_size(name: str, num_classes: int, options: dict[str, Any]) -> None:
     """Refuses an absurd model before any memory is taken. Only timm knows what its options mean, so we ask it."""
-    options = {key: value for key, value in options.items() if key not in ("drop_rate", "dropout", "seed")}
+    options = {key: value for key, value in options.items() if key not in _OUR_OPTIONS}
     what = f"{name} with num_classes={num_classes} and model_args {short_repr(options)}"
     for device in ("meta", "cpu"):  # A model that needs real tensors is stopped when it reaches the limit.
         try:
@@ -74,8 +75,10 @@ def timm_model(
 ) -> nn.Module:
     """A model that timm builds, from options in our terms. With a `drop_rate`, its blocks skip."""
     for key in options.keys() & {"drop_rate", "dropout"}:
-        options[key] = check_rate(key, options[key])
+        options[key] = (drop_rates if key == "drop_rate" else check_rate)(key, options[key])
     options, drop_rate = to_timm_terms(options)
+    if (per_sample := options.pop("per_sample", False)) and drop_rate is None:
+        raise InputError("per_sample needs a drop_rate")
     try:
         model = timm.create_model(name, num_classes=num_classes, in_chans=in_chans, **options)
     except Exception as error:  # timm reports bad options and failed downloads with a dozen error types.
@@ -88,7 +91,7 @@ def timm_model(
     if not hasattr(model, "num_classes"):
         model.num_classes = 0
     if drop_rate is not None:
-        return add_stochastic_depth(model, drop_rate, seed=seed)
+        return add_stochastic_depth(model, drop_rate, per_sample, seed=seed)
     offer_checkpointing(model)
     return model
 
@@ -134,11 +137,12 @@ def imagenet_resnet(
     num_classes: int = 1000,
     in_chans: int = 3,
     *,
-    drop_rate: float = 0.5,
+    drop_rate: float | list[float] = 0.5,
+    per_sample: bool = False,
     dropout: float = 0.0,
     output_stride: int = 32,
     seed: int | None = None,
 ) -> nn.Module:
     """timm's ResNet with stochastic depth. Kept branches are scaled up in training, so eval mode is timm's."""
-    options = {"drop_rate": drop_rate, "dropout": dropout, "output_stride": output_stride}
+    options = {"drop_rate": drop_rate, "per_sample": per_sample, "dropout": dropout, "output_stride": output_stride}
     return timm_model(f"resnet{depth}.a1_in1k", num_classes, in_chans, seed=seed, **options)

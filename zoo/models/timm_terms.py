@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def from_timm_terms(args: dict[str, Any], depth_rate: float | None) -> dict[str, Any]:
+def from_timm_terms(args: dict[str, Any], depth_rate: float | list[float] | None) -> dict[str, Any]:
     """Our options, from timm's and the rate of stochastic depth."""
     options = {"dropout" if key == "drop_rate" else key: value for key, value in args.items()}
     return options if depth_rate is None else options | {"drop_rate": depth_rate}

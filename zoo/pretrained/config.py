@@ -6,7 +6,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
 from zoo.errors import InputError
 from zoo.models.published import IMAGENET_MEAN, IMAGENET_STD, per_channel
@@ -86,6 +86,8 @@ class _File(Schema):
     label_names: Annotated[list[str], Field(fail_fast=True), BeforeValidator(_by_index)] | None = None
     model_args: _ModelArgs = Field(default_factory=_ModelArgs)
     stochastic_depth: Rate | None = None
+    block_drop_rates: Annotated[list[Rate], Field(fail_fast=True)] | None = None
+    per_sample: StrictBool = False
     reset_pool: Literal["", "avg", "max", "avgmax", "catavgmax", "token", "map", "fast", "fastavg"] | None = None
     weights: _Weights = Field(default_factory=_Weights)
 
@@ -138,7 +140,8 @@ def parse_config(values: dict[str, Any]) -> Config:
     for key, value in (("num_classes", file.num_classes), ("in_chans", channels)):
         if (given := args.pop(key, value)) != value:
             raise InputError(f"model_args.{key} must be {value}, not {given}")
-    options, digest = from_timm_terms(args, file.stochastic_depth), file.weights.sha256
+    options, digest = from_timm_terms(args, file.block_drop_rates or file.stochastic_depth), file.weights.sha256
+    options |= {"per_sample": True} if file.per_sample else {}
     stored = file.reset_pool, file.weights.file, digest and f"sha256:{digest.lower()}"
     return Config(file.architecture, file.num_classes, channels, options, cfg, *stored, by_timm)
 
@@ -146,12 +149,14 @@ def parse_config(values: dict[str, Any]) -> Config:
 def format_config(config: Config) -> str:
     """The file's text. It has been read back, so what is saved can be opened."""
     cfg, (args, stochastic_depth) = dict(config.pretrained_cfg), to_timm_terms(config.options)
+    per_sample = args.pop("per_sample", None) or None
     values = {
         "version": VERSION,
         "architecture": config.architecture,
         "num_classes": config.num_classes,
         "model_args": dict(sorted(args.items())),
-        "stochastic_depth": stochastic_depth,
+        "block_drop_rates" if isinstance(stochastic_depth, list) else "stochastic_depth": stochastic_depth,
+        "per_sample": per_sample,
         "reset_pool": config.reset_pool,
         "label_names": cfg.pop("label_names", None),
         "pretrained_cfg": dict(sorted(cfg.items())),
