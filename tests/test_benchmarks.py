@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import checkpoint_memory, latency_prediction, stochastic_depth
+from benchmarks import checkpoint_memory, latency_prediction, nas_bench_macro, search_quality, stochastic_depth
 from benchmarks.speed import trainer
 from tests.training.jobs import ROOT, SPACE, write_shapes
 
@@ -35,27 +35,24 @@ def test_the_trainers_share_leaves_out_validation_and_saving_and_needs_every_tim
         trainer.useful_share(seconds)
 
 
-def test_the_search_benchmark_trains_three_kinds_within_the_budget(tmp_path):
-    flags = [
-        "--data",
-        write_shapes(tmp_path),
-        "--space",
-        SPACE,
-        "--target-macs",
-        0.0221,
-        "--epochs",
-        1,
-        "--search-epochs",
-        1,
-        "--seeds",
-        1,
+def test_the_search_benchmark_gives_three_kinds_equal_steps(tmp_path, capsys):
+    flags = ["--data", write_shapes(tmp_path), "--per-class", 20, "--test-data", tmp_path, "--space", SPACE]
+    flags += ["--batch-size", 12, "--epochs", 2, 1, "--shares", 0.5, "--seeds", 0]
+    search_quality.main([str(flag) for flag in flags])
+    runs = re.findall(r"(\w+), seed 0: .* after (\d+) steps .*, (stem.*)", capsys.readouterr().out)
+    assert [(kind, steps) for kind, steps, _ in runs] == [(kind, "12") for kind in search_quality.KINDS]
+    assert "k5" not in runs[1][2]
+
+
+def test_nas_bench_macro_is_rebuilt_with_its_published_sizes():
+    model, costs, fixed = nas_bench_macro.build(0)
+    assert [round(1e6 * (fixed + sum(row[pick] for row in costs))) for pick in range(3)] == [
+        7713280,
+        53246464,
+        105660928,
     ]
-    printed = run(
-        "benchmarks.search_quality", *flags, "--test-data", tmp_path, "--", "--batch-size", 12, "--workers", 0
-    )
-    costs = dict(re.findall(r"(\w+), seed 0: .* at (\S+) MMACs", printed))
-    assert costs.keys() == {"searched", "random", "uniform"}
-    assert all(float(cost) <= 0.0221 for cost in costs.values())
+    unused = sum(p.numel() for choice in model[1:-1] for p in [choice.logits, *choice.candidates[::2].parameters()])
+    assert sum(parameter.numel() for parameter in model.parameters()) - unused == 1588874
 
 
 def test_the_latency_benchmark_compares_fresh_networks(capsys):

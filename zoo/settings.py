@@ -13,7 +13,7 @@ from zoo.util.checks import MAX_IMAGE_SIZE, short_repr, suggest
 from zoo.util.schema import Float, Int, validate, within
 from zoo.util.text import snake_case, unique_keys
 
-Estimator = Literal["full", "two-path", "reinforce", "evolution"]
+Estimator = Literal["compare", "full", "two-path", "reinforce", "evolution"]
 Schedule = Literal["cosine", "multistep", "poly", "tanh", "constant"]
 LatencyLoss = Literal["budget", "linear", "log"]
 
@@ -48,7 +48,7 @@ _COUNT, _POSITIVE, _SHARE = (1, 10**6), (1e-12, 1e12), (0, 0.999999)
 class Settings:
     """A run's settings. None means that the value is chosen from the model and the data.
 
-    A field that starts as None but is not typed so, such as `lr`, is filled by `prepare.with_defaults` before its use.
+    A field that starts as None but is not typed so, such as `lr`, is filled by `with_defaults` before its use.
     """
 
     model: str = _model("proxyless", "a name from `zoo list`, timm/NAME, a saved folder or a config")
@@ -86,7 +86,7 @@ class Settings:
     accumulate: int = _train(1, "micro-batches that each batch is split into", _COUNT)
     route_per_micro_batch: bool = _train(False, "draw a route for each micro-batch, not each step", rare=True)
     optimizer: str = _train("adamw", "any of timm's, such as nesterov")
-    lr: float = _train(None, "the peak learning rate [by optimizer]", _POSITIVE)
+    lr: float = _train(None, "the peak learning rate [by optimizer and model]", _POSITIVE)
     momentum: float = _train(0.9, "for optimizers that have one", _SHARE, rare=True)
     weight_decay: float = _train(None, "weight decay [by optimizer]", (0, 100), rare=True)
     decay_all: bool = _train(False, "decay biases and normalisation layers too", rare=True)
@@ -105,12 +105,14 @@ class Settings:
 
     space: str | dict[str, Any] | None = _search(None, "imagenet, small or a file [by image size]", metavar="SPACE")
     latency_table: str | None = _search(None, "a table's file or name, or macs [measured here]", metavar="TABLE")
+    runtime: Literal["torch", "onnxruntime"] | None = _search(None, "what to measure that table in [torch]")
     target_ms: float | None = _search(None, "the latency budget [inside the space's range]", _POSITIVE)
     target_macs: float | None = _search(None, "a budget in millions of MACs instead", _POSITIVE)
-    estimator: Estimator = _search(None, "how to search [full]")
+    estimator: Estimator = _search(None, "how to search [compare; full for a long run]")
+    share_weights: bool | None = _search(None, "make candidates slices of one block [with compare]", rare=True)
     latency_loss: LatencyLoss | None = _search(None, "the pull to the budget [budget]", rare=True)
     latency_weight: float | None = _search(None, "the strength of that pull [by loss]", rare=True)
-    warmup_epochs: float = _search(None, "epochs before the architecture moves [a quarter]", rare=True)
+    warmup_epochs: float = _search(None, "epochs before the architecture moves [by estimator]", rare=True)
     search_lr: float = _search(None, "the weights' rate after those [by --lr]", _POSITIVE, rare=True)
     arch_lr: float = _search(None, "the architecture's rate [by the run's length]", _POSITIVE, rare=True)
     sharpen: float = _search(None, "how much the logits are scaled up as the search ends", (1, 1e3), rare=True)

@@ -13,7 +13,7 @@ from tests.ranks import run_cases
 from tests.training.jobs import SMALL, rows, summary, train_here
 from zoo.nas.reinforce import reinforce_gradient
 
-ESTIMATORS = ["full", "two-path", "reinforce", "evolution"]
+ESTIMATORS = ["compare", "full", "two-path", "reinforce", "evolution"]
 SPACE = "{widths: [8], depths: [5], strides: [1], kernels: [3, 7], expansions: [2, 6], stem: 8, first: 8, head: 16}"
 STEER = [*SMALL, "--space", SPACE, "--latency-table", "macs", "--finetune-epochs", 0, "--arch-every", 1]
 
@@ -69,7 +69,7 @@ def test_every_estimator_finds_the_only_candidate_that_can_solve_the_task(toy_se
         assert found["accuracy"] == 1
 
 
-@pytest.mark.parametrize("estimator", ESTIMATORS[:3])
+@pytest.mark.parametrize("estimator", ESTIMATORS[:4])
 def test_the_logits_are_identical_on_all_ranks_at_every_step(toy_searches, estimator):
     first, second = ([tuple(logits) for logits in seen] for *_, seen in toy_searches[estimator])
     assert list(dict.fromkeys(first)) == list(dict.fromkeys(second))
@@ -99,7 +99,7 @@ class Louder(nn.Module):
         return torch.cat([x[:, :2], x[:, 2:] + self.gain * x[:, :2]], 1)
 
 
-@pytest.mark.parametrize("estimator", ESTIMATORS[:2])
+@pytest.mark.parametrize("estimator", ESTIMATORS[:3])
 def test_one_dear_candidate_that_helps_much_beats_three_cheap_ones_that_help_little(shapes, tmp_path, estimator):
     torch.manual_seed(0)
     choices = [router.Choice([Louder(0), Louder(0.01), Louder(gain)], [0, 1, 3]) for gain in [0.01] * 7 + [0.1]]
@@ -140,17 +140,18 @@ def budget_at(share):
     return cheapest + share * (dearest - cheapest)
 
 
+@pytest.mark.parametrize("estimator", ESTIMATORS[:2])
 @pytest.mark.parametrize("share", [0.15, 0.5, 0.8])
-def test_the_default_loss_steers_the_expected_cost_to_the_budget(share, shapes, tmp_path):
-    target = budget_at(share)
-    assert train_here(*STEER, "--data", shapes, "--output", tmp_path, "--epochs", 14, "--target-macs", target) == 0
+def test_the_default_loss_steers_the_expected_cost_to_the_budget(share, estimator, shapes, tmp_path):
+    target, flags = budget_at(share), ["--data", shapes, "--output", tmp_path, "--estimator", estimator]
+    assert train_here(*STEER, *flags, "--epochs", 14, "--target-macs", target) == 0
     found = summary(tmp_path)
     assert found["expected_macs"] == pytest.approx(target, rel=0.1)
     assert found["predicted_macs"] <= target
 
 
 def test_a_saved_supernet_is_searched_again_for_another_budget(shapes, tmp_path):
-    flags = ["--data", shapes, "--epochs", 6, "--output"]
+    flags = ["--data", shapes, "--epochs", 6, "--estimator", "full", "--output"]
     assert train_here(*STEER, *flags, tmp_path / "low", "--target-macs", budget_at(0.15)) == 0
     again = [*SMALL, "--model", tmp_path / "low" / "supernet", "--finetune-epochs", 0, "--arch-every", 1]
     assert train_here(*again, *flags, tmp_path / "high", "--target-macs", budget_at(0.8)) == 0

@@ -3,6 +3,7 @@
 import json
 import os
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -70,7 +71,7 @@ def count(path, fault=None):
 
 def counted(jobs, shapes, *flags, fault=None):
     options = ["--arch-every", 4, "--finetune-epochs", 1, "--epochs", 3, "--data", shapes, "--output", "run"]
-    jobs.run(*SEARCH, *options, *flags, patch=partial(count, jobs.folder / "counts", fault))
+    jobs.run(*SEARCH, "--estimator", "full", *options, *flags, patch=partial(count, jobs.folder / "counts", fault))
     return [json.loads(line) for line in (jobs.folder / "counts.1").read_text().splitlines()]
 
 
@@ -102,3 +103,10 @@ def test_both_counts_see_a_fault(jobs, shapes):
     _, _, reads, _, touched = counted(jobs, shapes, fault=read_the_loss_and_decay_everything)[1]
     assert reads == ["cpu", "item"]
     assert touched > 0
+
+
+def test_a_comparison_reads_the_device_only_in_its_own_step_and_the_next(jobs, shapes):
+    steps = counted(jobs, shapes, "--estimator", "compare")
+    quiet = [reads for (_, before, *_), (at, updates, reads, *_) in pairwise(steps) if at and not (before or updates)]
+    assert len(quiet) > 10
+    assert not any(quiet)

@@ -33,7 +33,8 @@ from .jobs import (
 EVERYTHING = ["--ema-decay", 0.9, "--mixup", 0.4, "--cutmix", 1, "--dropout", 0.2, "--rand-augment", "rand-m5"]
 EVERYTHING += ["--accumulate", 2, "--clip-grad", 1, "--checkpoint-activations"]
 VARIANTS = {
-    "full": [*SEARCH, *EVERYTHING],
+    "compare": [*SEARCH, *EVERYTHING, "--epochs", 4, "--arch-every", 1],
+    "full": [*SEARCH, "--estimator", "full", *EVERYTHING],
     "two-path": [*SEARCH, "--estimator", "two-path", "--optimizer", "nesterov", "--amp", "fp16"],
     "reinforce": [*SEARCH, "--estimator", "reinforce", "--optimizer", "lamb", "--schedule", "multistep"],
     "evolution": [*SEARCH, "--estimator", "evolution", "--population", 3, "--generations", 4],

@@ -1,6 +1,7 @@
 """Takes networks for any budgets out of one finished search."""
 
 import decimal
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from zoo.factory import create_model
 from zoo.inference.export_files import WRITERS, check_packages, write_file
 from zoo.inference.saved import differs, one_process, refuse_own_modules, unverified
 from zoo.models.searchable import Searchable
-from zoo.nas.pricing import timed
+from zoo.nas.pricing import checks_budget, overrun, timed
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.report import write_report
 from zoo.runs.checkpoints import data_identity
@@ -46,9 +47,14 @@ def _rounded_up(cost: float) -> float:
     return float(decimal.Context(prec=3, rounding=decimal.ROUND_CEILING).create_decimal(repr(cost)))
 
 
+def _ceiling(supernet: Searchable) -> float:
+    """The cost beyond which a larger budget gives the same network."""
+    return supernet.cost_of(supernet.likeliest_path(2 * supernet.cost_range()[1] or 1))
+
+
 def spread(supernet: Searchable) -> list[float]:
-    """From the cheapest network to the likeliest, which every larger budget would give again. No two give the same."""
-    low, high = supernet.cost_range()[0], supernet.cost_of(supernet.likeliest_path())
+    """From the cheapest network to the best at any cost. No two give the same network."""
+    low, high = supernet.cost_range()[0], _ceiling(supernet)
     found: dict[tuple[int, ...], float] = {}
     for place in range(SPREAD):
         target = _rounded_up(low + (high - low) * place / (SPREAD - 1))
@@ -130,13 +136,28 @@ def _export(context: Context, supernet: Any, budget: Budget, run: Path, twin: Ex
     return export
 
 
-def _tell(run: Path, budget: Budget, export: Export, unit: str, twin: Export | None) -> None:
+def _tell(run: Path, budget: Budget, export: Export, supernet: Searchable, twin: Export | None, checked: bool) -> None:
+    unit = supernet.cost_unit
     notes = ["kept from before; --force redoes it"] * bool(budget.done)
     notes += [f"the same network as {twin.folder}"] if twin else []
+    if budget.target > _rounded_up(ceiling := _ceiling(supernet)):
+        notes.append(f"a budget above {ceiling:.4g} {unit} buys nothing more")
     say(
-        f"{run / budget.folder}: {export.predicted:.4g} {unit} predicted, {export.measured_ms:.4g} ms measured, "
-        f"{export.val_accuracy:.2%} on {export.val_images:,} val images" + "".join(f" ({note})" for note in notes)
+        f"{run / budget.folder}: {export.predicted:.4g} {unit} predicted, {export.measured_ms:.4g} ms "
+        f"{'measured' if checked else 'on this machine'}, {export.val_accuracy:.2%} on {export.val_images:,} val images"
+        + "".join(f" ({note})" for note in notes)
     )
+    if checked and (text := overrun(export.measured_ms, export.predicted, budget.target)):
+        warn(f"{budget.folder}: {text}")
+
+
+def _tell_plateau(exports: list[Export]) -> None:
+    """Says from which export on the accuracy is within a standard error of the best."""
+    best = max(exports, key=lambda export: export.val_accuracy)
+    error = math.sqrt(best.val_accuracy * (1 - best.val_accuracy) / best.val_images)
+    enough = next(export for export in exports if export.val_accuracy >= best.val_accuracy - error)
+    if enough is not exports[-1]:
+        say(f"With these weights, a budget above that of {enough.folder} buys no accuracy beyond the noise.")
 
 
 def export_search(
@@ -162,12 +183,13 @@ def export_search(
                 twin = seen.get(tuple(budget.path))
                 export = budget.done or _export(context, supernet, budget, folder, twin)  # type: ignore[arg-type]
                 seen.setdefault(tuple(budget.path), export)
-                _tell(folder, budget, export, supernet.cost_unit, twin)
+                _tell(folder, budget, export, supernet, twin, checks_budget(supernet, world))
                 _write_files(folder / budget.folder, suffixes, fresh=not budget.done)
         finally:  # After an error or Ctrl-C too, the report shows what the front holds.
             report = write_report(folder, run.summary)
     if context and context.corrupt:
         warn(f"skipped {len(context.corrupt):,} unreadable images, such as {min(context.corrupt)}")
+    _tell_plateau(list(seen.values()))
     say(f"The front is in {folder / FRONT} and {report}")
     say(f"These inherit the supernet's weights. Fine-tune one with: zoo train --model {folder / budgets[-1].folder}")
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from zoo.models.searchable import Searchable
-from zoo.nas.pricing import timed
+from zoo.nas.pricing import checks_budget, overrun, timed
 from zoo.nas.strategies import STRATEGIES
 from zoo.report import write_report
 from zoo.runs.checkpoints import Checkpoint
@@ -44,7 +44,7 @@ def announce(console: Console, context: Context, model: nn.Module, folder: Path,
         span = f"{len(model.choices())} choices, {cheapest:.4g} to {costliest:.4g} {model.cost_unit}"
         console.say(f"Space: {span}. Budget: {model.target_ms:.6g} {model.cost_unit}.")
         if model.target_ms and model.target_ms > costliest:
-            console.warn("the budget is above the costliest network, so the search is pulled towards that one")
+            console.warn("the budget is above the costliest network, so it limits nothing")
         for text in STRATEGIES[context.settings.estimator].warnings(context.settings, context.per_epoch):
             console.warn(text)
     if saved:
@@ -58,9 +58,15 @@ def warn_of_collapse(console: Console, supernet: Searchable, path: list[int]) ->
         if any(isinstance(candidate, nn.Identity) for candidate in choice.candidates)
     ]
     if len(zeros) > 1 and sum(zeros) >= _COLLAPSED * len(zeros):
+        smallest = min((cost for row in supernet.costs() for cost in row if cost), default=0)
+        if supernet.latency_loss != "budget":
+            advice = "This latency loss pulls down at any budget: lower --latency-weight, or use --latency-loss budget."
+        elif supernet.cost_of(path) + 2 * smallest <= (supernet.target_ms or 0):
+            advice = "The budget has room for more: search for longer."
+        else:
+            advice = "Raise the budget."
         console.warn(
-            f"the search has collapsed: it leaves out {sum(zeros)} of the {len(zeros)} blocks that it may. "
-            "Raise the budget, lower --latency-weight, or search for longer."
+            f"the search has collapsed: it leaves out {sum(zeros)} of the {len(zeros)} blocks that it may. {advice}"
         )
 
 
@@ -74,6 +80,7 @@ def _search_summary(
         **{cost_key(name, supernet.cost_unit): value for name, value in costs.items()},
         "measured_ms": measured,
         "measured_with": setup,
+        "measured_checks_budget": checks_budget(supernet, context.world),
         "cost_unit": supernet.cost_unit,
         "inherited_val_accuracy": found["inherited_accuracy"],
         "path": path,
@@ -143,10 +150,12 @@ def _tell(console: Console, summary: Summary, folder: Path) -> None:
     console.say(f"Accuracy: {summary['accuracy']:.2%} on {summary['eval_images']:,} {summary['eval_split']} images")
     if is_search(summary):
         unit, predicted, target = summary["cost_unit"], cost(summary, "predicted"), cost(summary, "target")
-        console.say(
-            f"Latency: {predicted:.4g} {unit} predicted for a budget of {target:.6g}; "
-            f"{summary['measured_ms']:.4g} ms measured ({summary['measured_with']})"
-        )
+        measured, checked = summary["measured_ms"], summary.get("measured_checks_budget")
+        timing = f"{measured:.4g} ms measured ({summary['measured_with']})"
+        told = f"; {timing}" if checked else f". Not in the budget's terms, and only for reference: {timing}"
+        console.say(f"Latency: {predicted:.4g} {unit} predicted for a budget of {target:.6g}{told}")
+        if checked and (text := overrun(measured, predicted, target)):
+            console.warn(text)
     if summary["skipped_files"]:
         console.warn(
             f"skipped {summary['skipped_files']:,} unreadable images, such as {summary['skipped_file_names'][0]}"

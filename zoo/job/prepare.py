@@ -1,33 +1,33 @@
-"""Everything that is settled before a run trains: its settings, data, model and phases."""
+"""Everything that is settled before a run trains: its settings, data and model."""
 
 import dataclasses
 from dataclasses import replace
 from typing import Any
 
+import timm
 import torch
 from torch import nn
 
-from zoo.data import Augment, Data, check_unchanged, load_data
+from zoo.data import Augment, Data, check_unchanged, load_data, steps_per_epoch
 from zoo.errors import InputError
 from zoo.factory import create_model
+from zoo.latency.onnx_export import import_extra
 from zoo.models.network import Network
 from zoo.models.searchable import Output
 from zoo.models.space import SMALL_IMAGES
 from zoo.models.supernet import Supernet
 from zoo.nas.custom import Custom
-from zoo.nas.strategies import DEFAULT, STRATEGIES
+from zoo.nas.strategies import STRATEGIES, default_estimator
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.sources import resolve
 from zoo.runs.metrics import require_tensorboard
 from zoo.settings import OPTIONS, Settings, fill, flag
 from zoo.training.optimizing import make_optimizer
-from zoo.training.phase import Phase, steps_in
 from zoo.training.world import World
 from zoo.util.checks import one_line
 from zoo.util.console import Console
 
-_SGD_FAMILY = ("sgd", "momentum", "nesterov", "lars", "larc", "nlars", "nlarc")
-_NEED_A_SUPERNET = ("space", "latency_table", "target_ms", "target_macs", "estimator")
+_NEED_A_SUPERNET = ("space", "runtime", "latency_table", "target_ms", "target_macs", "estimator")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Kind:
     trained: bool = False
     saved: bool = False
     image_size: int | None = None
+    trained_size: int | None = None  # That of the images on which its weights were trained.
 
 
 def check_settings(settings: Settings, world: World) -> None:
@@ -46,6 +47,8 @@ def check_settings(settings: Settings, world: World) -> None:
         raise InputError(f"--batch-size {settings.batch_size} is too small to be shared by {world.size} ranks{parts}")
     if settings.sync_bn and world.device.type == "cpu":
         raise InputError("--sync-bn needs GPUs: PyTorch's SyncBatchNorm does not run on the CPU")
+    if settings.runtime == "onnxruntime":
+        import_extra("onnxruntime")
     if settings.tensorboard:
         require_tensorboard()
     Augment(rand_augment=settings.rand_augment)
@@ -62,7 +65,9 @@ def kind_of(settings: Settings, console: Console, own_model: bool) -> Kind:
                 raise InputError(f"{flag(name)} needs a supernet such as proxyless, and {settings.model} is none")
             console.warn(f"{flag(name)} has no effect: {settings.model} is not searched")
     trained = settings.pretrained or settings.weights is not None or (config is not None and not settings.scratch)
-    return Kind(searches, trained, config is not None, config.pretrained_cfg["input_size"][-1] if config else None)
+    size = config.pretrained_cfg["input_size"][-1] if config else None
+    published = timm.get_pretrained_cfg(source.architecture) if settings.pretrained and not config else None
+    return Kind(searches, trained, config is not None, size, published.input_size[-1] if published else size)
 
 
 def open_data(settings: Settings, kind: Kind, world: World, saved: dict[str, Any] | None) -> Data:
@@ -88,6 +93,9 @@ def open_data(settings: Settings, kind: Kind, world: World, saved: dict[str, Any
 def build_model(settings: Settings, kind: Kind, data: Data) -> tuple[Any, Settings]:
     if kind.searches and not kind.saved and settings.space is None:
         settings = replace(settings, space="small" if data.image_size <= SMALL_IMAGES else "imagenet")
+    if kind.searches and not (kind.saved or kind.trained):  # Weights from a file decide that themselves.
+        estimator = settings.estimator or default_estimator(settings, steps_per_epoch(data.train, settings.batch_size))
+        settings = fill(settings, share_weights=STRATEGIES[estimator].shares_weights)
     torch.manual_seed(settings.seed)
     model = create_model(
         settings.model,
@@ -101,6 +109,7 @@ def build_model(settings: Settings, kind: Kind, data: Data) -> tuple[Any, Settin
         drop_rate=settings.drop_rate,
         dropout=settings.dropout,
         space=settings.space,
+        share_weights=settings.share_weights,
     )
     if isinstance(model, Supernet) and kind.trained:
         model.flatten_logits()
@@ -164,21 +173,3 @@ def check_same_model(saved: dict[str, str], model: nn.Module) -> None:
                 f"cannot resume: the model has changed. Its {key} was {saved.get(key, 'absent')} "
                 f"and is now {facts.get(key, 'absent')}. Restore it, or give another --output folder."
             )
-
-
-def with_defaults(settings: Settings, per_epoch: int, searches: bool, trained: bool) -> Settings:
-    """Fills in what depends on the model and the data. A full rate would wipe out weights that are `trained`."""
-    sgd = settings.optimizer.lower().rpartition("_")[2].startswith(_SGD_FAMILY)
-    lr = (0.1 if sgd else 5e-3) / (10 if trained else 1)
-    settings = fill(settings, lr=lr, weight_decay=5e-4 if sgd else 0.05)
-    if not searches:
-        return settings
-    settings = fill(settings, estimator=DEFAULT, finetune_epochs=8.0, search_lr=settings.lr, finetune_lr=settings.lr)
-    return STRATEGIES[settings.estimator].with_defaults(settings, per_epoch)
-
-
-def make_phases(settings: Settings, per_epoch: int, searches: bool) -> list[Phase]:
-    if not searches:
-        return [Phase("train", steps_in(settings.epochs, per_epoch), settings.lr)]
-    last = Phase("finetune", steps_in(settings.finetune_epochs, per_epoch), settings.finetune_lr)
-    return [*STRATEGIES[settings.estimator].phases(settings, per_epoch), last]

@@ -11,6 +11,7 @@ from torch import nn
 from zoo.data import steps_per_epoch
 from zoo.errors import InputError
 from zoo.job import finish, prepare
+from zoo.job.defaults import make_phases, with_defaults
 from zoo.job.finish import Result
 from zoo.models.searchable import Searchable
 from zoo.nas import pricing
@@ -39,7 +40,7 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
         world.on_rank0(lambda: prepare.check_settings(settings, world))
         context, model = _set_up(world, settings, own_model, saved, console)
         settings, data = context.settings, context.data
-        phases = prepare.make_phases(settings, context.per_epoch, isinstance(model, Searchable))
+        phases = make_phases(settings, model, context.per_epoch)
         if saved:
             _check_length(saved, settings, phases)
         world.connect(settings.timeout)
@@ -81,12 +82,17 @@ def _set_up(
     data = prepare.open_data(settings, kind, world, saved)
     if data.notice:
         console.say(data.notice)
+    if kind.trained and kind.trained_size and kind.trained_size >= 2 * data.image_size:
+        console.warn(
+            f"{settings.model} was trained at {kind.trained_size} px, and runs at {data.image_size} px here. "
+            f"A larger --image-size, such as {2 * data.image_size}, is slower but usually much more accurate."
+        )
     with world.raise_on_all_ranks():  # The user's own classes need not survive pickling, so each rank wraps its copy.
         model: Any = None if own_model is None else Custom(own_model, settings.seed)
 
     def build() -> tuple[Any, Settings, Any]:
         built, given = (model, settings) if model is not None else prepare.build_model(settings, kind, data)
-        given = prepare.with_defaults(given, steps_per_epoch(data.train, given.batch_size), kind.searches, kind.trained)
+        given = with_defaults(given, built, steps_per_epoch(data.train, given.batch_size), kind.trained)
         given = replace(given, image_size=data.image_size)
         prepare.try_model(built, given, data, world)
         if saved:

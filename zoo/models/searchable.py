@@ -32,6 +32,7 @@ class Searchable(nn.Module):
     cost_unit = "MMACs"
     fixed_cost = 0.0
     target_ms: float | None = None
+    cost_price = 0.0  # What a search charged each logit for a unit of its cost, to meet its own budget.
     latency_loss = "budget"
     latency_weight = LATENCY_LOSSES["budget"]
 
@@ -52,6 +53,10 @@ class Searchable(nn.Module):
 
     def costs(self) -> list[tuple[float, ...]]:
         return [choice.costs or () for choice in self.choices().values()]
+
+    def sizes(self) -> list[tuple[float, ...]]:
+        """How much each candidate computes: its MACs where those are known, and otherwise its cost."""
+        return self.costs()
 
     def cost_of(self, path: Sequence[int]) -> float:
         return total(self.fixed_cost, (row[pick] for row, pick in zip(self.costs(), path, strict=True)))
@@ -106,18 +111,45 @@ class Searchable(nn.Module):
         multiplies = self.latency_loss == "log" and self.target_ms is not None
         return task_loss * output.latency_loss if multiplies else task_loss + output.latency_loss
 
-    def likeliest_path(self, target_ms: float | None = None) -> list[int]:
-        """The likeliest of all paths, or of those that cost at most `target_ms`."""
-        scores = [choice.logits.detach().cpu().double().log_softmax(0) for choice in self.choices().values()]
-        if any(row.isnan().any() for row in scores):
+    def _merits(self, price: float) -> list[Tensor]:
+        """The logits, with `price` given back for each unit of cost."""
+        rows = [choice.logits.detach().cpu().double() for choice in self.choices().values()]
+        if any(row.softmax(0).isnan().any() for row in rows):
             raise FloatingPointError("the architecture's logits are not numbers, so no path is the likeliest")
+        return (
+            [row + price * row.new_tensor(costs) for row, costs in zip(rows, self.costs(), strict=True)]
+            if price
+            else rows
+        )
+
+    @torch.no_grad()
+    def flatten_logits(self) -> None:
+        """Lets a new search overturn an earlier one's sharp choices. The paths keep their order of merit."""
+        rows, self.cost_price = self._merits(self.cost_price), 0.0
+        gap = max(float((row.max() - row).nan_to_num(posinf=0).max()) for row in rows)
+        for choice, row in zip(self.choices().values(), rows, strict=True):
+            choice.logits.copy_((row - row.max()) / gap if gap > 1 else row)
+
+    def likeliest_path(self, target_ms: float | None = None) -> list[int]:
+        """The likeliest of all paths, or the one of most merit among those that cost at most `target_ms`.
+
+        Merit is the logits without a search's charge for cost, so a budget above the searched one is spent too.
+        """
         if target_ms is None:
-            return [int(row.argmax()) for row in scores]
-        rows = [row.clamp(min=-1e12).tolist() for row in scores]
-        path = best_within(rows, self.costs(), self.fixed_cost, self.check_budget(target_ms))
+            return [int(row.argmax()) for row in self._merits(0)]
+        return self.best_path(self._merits(self.cost_price), self.check_budget(target_ms))
+
+    def best_path(self, merits: Sequence[Tensor], budget: float) -> list[int]:
+        """The path of most merit within the budget. A choice that is frozen while others train keeps its likeliest."""
+        logits = [choice.logits for choice in self.choices().values()]
+        rows = [(row - row.max()).clamp(min=-1e12).tolist() for row in merits]
+        for at, own in enumerate(logits if any(each.requires_grad for each in logits) else ()):
+            if not own.requires_grad:
+                rows[at] = ((own < own.max()) * -1e9).tolist()
+        path = best_within(rows, self.costs(), self.fixed_cost, budget)
         assert path is not None
         return path
 
     def export(self, target_ms: float | None = None) -> Any:
-        """A plain network with inherited weights: the likeliest path, or the likeliest within the budget."""
+        """A plain network with inherited weights: the likeliest path, or the best within the budget."""
         return self.subnet(self.likeliest_path(target_ms))

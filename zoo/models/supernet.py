@@ -1,18 +1,20 @@
 """The ProxylessNAS supernet: a choice of MBConv blocks at every place of a space."""
 
 import copy
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 import router
+from zoo.errors import InputError
 from zoo.models.layers import Layer, label
 from zoo.models.mbconv import MBConv
 from zoo.models.network import MBConvNetwork, Network
 from zoo.models.searchable import Output, Searchable
-from zoo.models.space import SPACES, Space
+from zoo.models.space import SPACES, Slot, Space
 from zoo.util.checks import MAX_IMAGE_SIZE, check_int
 
 
@@ -34,15 +36,25 @@ class Supernet(MBConvNetwork, Searchable):
     def __init__(self, space: Space, image_size: int, num_classes: int, in_chans: int, dropout: float = 0.0) -> None:
         outline = space.architecture([0] * len(space.slots))
         blocks: list[nn.Module] = [MBConv(space.stem, outline.blocks[0])] if space.first else []
-        for slot in space.slots:
-            blocks.append(router.Choice(MBConv(slot.in_width, b) if b else nn.Identity() for b in slot.candidates))
+        blocks += [router.Choice(self._candidates(slot)) for slot in space.slots]
         super().__init__(outline, blocks, num_classes, in_chans, dropout)
         self.space, self.image_size = space, check_int("image_size", image_size, 1, MAX_IMAGE_SIZE)
         self.pretrained_cfg["input_size"] = (self.in_chans, self.image_size, self.image_size)
         self.price(None)
 
+    @staticmethod
+    def _candidates(slot: Slot) -> list[nn.Module]:
+        return [MBConv(slot.in_width, block) if block else nn.Identity() for block in slot.candidates]
+
+    @staticmethod
+    def _state_of(block: nn.Module) -> dict[str, Tensor]:
+        """The weights that a fixed network takes from a candidate."""
+        return block.state_dict()
+
     def price(self, latency_table: Prices | None) -> None:
         """Gives every layer its cost from an opened table or, with None, in millions of MACs."""
+        if isinstance(latency_table, str | os.PathLike | Mapping):
+            raise InputError("price takes an opened table: give it zoo.latency.open_table(source)")
         if (table := latency_table) is not None:
             table.check(self.space, self.image_size, self.in_chans, self.num_classes)
 
@@ -77,13 +89,9 @@ class Supernet(MBConvNetwork, Searchable):
                     alike = [other for other in blocks if type(other.expand) is type(block.expand)]
                     _embed(min(alike, key=lambda other: other.get_parameter("depthwise.conv.weight").numel()), block)
 
-    @torch.no_grad()
-    def flatten_logits(self) -> None:
-        """Lets a new search overturn an earlier one's sharp choices. The paths keep their order of likelihood."""
-        rows = [choice.logits for choice in self.choices().values()]
-        gap = max(float((row.max() - row).nan_to_num(posinf=0).max()) for row in rows)
-        for row in rows if gap > 1 else ():
-            row.sub_(row.max()).div_(gap)
+    def sizes(self) -> list[tuple[float, ...]]:
+        rows = self.space.layers(self.image_size, self.in_chans, self.num_classes)[1]
+        return [tuple(layer.mmacs if layer else 0.0 for layer in row) for row in rows]
 
     def labels(self) -> dict[str, list[str]]:
         return {slot.name: [label(block) for block in slot.candidates] for slot in self.space.slots}
@@ -96,10 +104,10 @@ class Supernet(MBConvNetwork, Searchable):
         with torch.device("meta"):  # Draws no random numbers, and initialises nothing.
             network = Network(self.space.architecture(path), self.num_classes, self.in_chans, dropout=self.dropout.p)
         blocks = [b.candidates[next(picks)] if isinstance(b, router.Choice) else b for b in self.blocks]
-        parts = {"stem": self.stem, "head": self.head, "classifier": self.classifier}
-        parts["blocks"] = nn.Sequential(*(block for block in blocks if not isinstance(block, nn.Identity)))
-        for name, part in parts.items():
-            getattr(network, name).load_state_dict(copy.deepcopy(part.state_dict()), assign=True)
+        kept = [block for block in blocks if not isinstance(block, nn.Identity)]
+        pairs = [(getattr(network, name), getattr(self, name)) for name in ("stem", "head", "classifier")]
+        for part, source in [*pairs, *zip(network.blocks, kept, strict=True)]:
+            part.load_state_dict({key: value.clone() for key, value in self._state_of(source).items()}, assign=True)
         network.global_pool = copy.deepcopy(self.global_pool)
         network.pretrained_cfg = copy.deepcopy(self.pretrained_cfg)
         return network.train(self.training)
@@ -112,6 +120,8 @@ class Supernet(MBConvNetwork, Searchable):
             if self._priced_classes != self.num_classes:
                 self.price(self.latency_table)  # Raises now, rather than when the saved model is opened.
             options["latency_table"] = self.latency_table.to_dict()
+        if self.cost_price:
+            options["cost_price"] = self.cost_price
         if self.target_ms is not None:
             options["target_ms"] = self.target_ms
         return options | {"latency_loss": self.latency_loss, "latency_weight": self.latency_weight}

@@ -17,10 +17,15 @@ from zoo.settings import Settings, fill
 from zoo.training.context import Context
 from zoo.training.optimizing import GuardedOptimizer
 from zoo.training.phase import Phase, PhaseRunner, steps_in
-from zoo.training.trainer import ModelRunner, PhaseTrainer
+from zoo.training.trainer import ArchitectureStep, ModelRunner, PhaseTrainer
 
 _SNAPSHOTS = 100  # Of the probabilities, in one search's metrics.
 _FEW_UPDATES = 40  # With fewer, noise decides most choices.
+
+
+def is_snapshot(left: int, updates: int) -> bool:
+    """Whether the metrics get the probabilities after this update, which `left` more follow."""
+    return left % -(-updates // _SNAPSHOTS) == 0
 
 
 class Architect(ABC):
@@ -44,7 +49,7 @@ class Architect(ABC):
         row = self._estimate(images, labels) | {"arch_skipped": self._optimizer.step()}
         left = self._updates - 1 - step // self._context.settings.arch_every
         self._after_update(left)
-        if left % -(-self._updates // _SNAPSHOTS) == 0:
+        if is_snapshot(left, self._updates):
             row["probabilities"] = self._model.probabilities()
         return row
 
@@ -73,12 +78,15 @@ class Architect(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["stepper"])
 
+    def close(self) -> None:  # noqa: B027
+        """Called as the phase ends."""
+
 
 @dataclass(frozen=True)
 class LearnedChoices(Strategy):
     """Uniform routes for `--warmup-epochs`, and then steps of `architect`. `sharpen` is the default under a budget."""
 
-    architect: Callable[[Context, Searchable, Phase, ModelRunner], Architect]
+    architect: Callable[[Context, Searchable, Phase, ModelRunner], ArchitectureStep]
     sharpen: float = 1.0
 
     def _updates(self, settings: Settings, per_epoch: int) -> int:

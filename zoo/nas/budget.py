@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Optimizer
 
-from zoo.models.knapsack import best_within
 from zoo.models.searchable import ROUNDED, Searchable
 
 _LONGEST_STEP = 1e4  # Bounds the step of a task that has no gradient.
@@ -65,7 +64,8 @@ class BudgetController:
 
     def __init__(self, model: Searchable) -> None:
         assert model.target_ms is not None
-        self._model, self._budget = model, model.target_ms
+        # Far above every network, a budget would make all costs look like nothing, and steer nowhere.
+        self._model, self._budget = model, min(model.target_ms, model.cost_range()[1] or math.inf)
         self._logits = [choice.logits for choice in model.choices().values()]
         shares = [torch.tensor(row, dtype=torch.float64) / self._budget for row in model.costs()]
         self._shares = pad_sequence(shares, batch_first=True).to(self._logits[0].device, non_blocking=True)
@@ -117,13 +117,15 @@ class BudgetController:
             return
         # A negative price stays in: without it, the path could cost far less than the budget.
         merits = self._table() + self._price.clamp(min=0) * self._charged
-        merits.masked_fill_(self._frozen & (merits < merits.amax(1, keepdim=True)), -1e12)
-        rows = [row[: len(logits)] for row, logits in zip(merits.tolist(), self._logits, strict=True)]
-        path = best_within(rows, self._model.costs(), self._model.fixed_cost, self._budget)
-        assert path is not None
+        rows = [row[: len(logits)] for row, logits in zip(merits.cpu(), self._logits, strict=True)]
+        path = self._model.best_path(rows, self._budget)
         for logits, pick in zip(self._logits, path, strict=True):
             if logits.requires_grad:
                 logits[pick] = logits.max() + _LEAD
+
+    def price(self) -> float:
+        """What each logit has been charged for a unit of cost."""
+        return max(0.0, float(self._price)) / self._budget
 
     def state_dict(self) -> dict[str, Any]:
         return {"price": self._price, "start": self._start, "scale": self._scale, "settled": self._settled}

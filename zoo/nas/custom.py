@@ -32,6 +32,7 @@ class Custom(Searchable):
         if 0 < len(unpriced) < len(choices):
             raise InputError(f"the choice {unpriced[0]!r} has no costs. Give costs to all choices, or to none.")
         self.cost_unit, self._seed = "ms", seed
+        self.is_timed = bool(unpriced)  # Otherwise the costs are the user's, in a unit of their own.
         self._unrouted = [copy.deepcopy(model).cpu()]  # In a list, so that it is no part of this module.
         self.model = copy.deepcopy(model).cpu()
         router.attach(self, seed)

@@ -53,3 +53,7 @@ class GateGradient(Architect):
         super().load_state_dict(state)
         if self._budget is not None:
             self._budget.load_state_dict(state["steering"])
+
+    def close(self) -> None:
+        if self._budget is not None:
+            self._model.cost_price = self._budget.price()

@@ -9,7 +9,7 @@ from torch import nn
 from zoo.data import Data
 from zoo.errors import InputError
 from zoo.latency import Setup, measure, open_table, profile
-from zoo.latency.setups import batch_for
+from zoo.latency.setups import batch_for, hardware
 from zoo.models.searchable import Searchable
 from zoo.models.supernet import Supernet
 from zoo.nas.custom import Custom
@@ -19,11 +19,17 @@ from zoo.training.world import World
 from zoo.util.console import Console
 
 _BUDGET_SHARE = 0.4  # Of the way from the cheapest network to the costliest.
+NOISE = 0.05  # Of a measured time.
+
+
+def _setup(settings: Settings, data: Data, world: World) -> Setup:
+    device = "cpu" if settings.runtime == "onnxruntime" else world.device.type
+    return Setup(device, settings.runtime or "torch", batch_for(device, data.image_size))
 
 
 def price(model: Searchable, settings: Settings, data: Data, world: World, saved: Any, console: Console) -> None:
     """Gives the choices their costs: a resumed run's, the table's, or those measured now."""
-    setup = Setup(world.device.type, batch_size=batch_for(world.device.type, data.image_size))
+    setup = _setup(settings, data, world)
     if isinstance(model, Custom):
         if settings.latency_table is not None or settings.target_macs is not None:
             raise InputError("tables price the zoo's own blocks. Give your choices costs, or none to have them timed.")
@@ -35,9 +41,16 @@ def price(model: Searchable, settings: Settings, data: Data, world: World, saved
             model.measure((data.channels, data.image_size, data.image_size), setup)
         return
     assert isinstance(model, Supernet)
-    given: Any = settings.latency_table or ("macs" if settings.target_macs else model.latency_table)
+    own = model.latency_table if settings.runtime is None else None  # A saved supernet's.
+    given: Any = settings.latency_table or ("macs" if settings.target_macs else own)
     if saved or given:
-        model.price(table := open_table(saved["costs"] if saved else given))
+        table = open_table(saved["costs"] if saved else given)
+        if settings.runtime and table.setup and table.setup.runtime != settings.runtime:
+            raise InputError(
+                f"--runtime is {settings.runtime}, but the table was measured in {table.setup.runtime}. "
+                "Leave out one of --runtime and --latency-table."
+            )
+        model.price(table)
         if note := table.note(model.space.layers(data.image_size, data.channels, len(data.classes))[0]):
             console.warn(note)
     else:
@@ -64,14 +77,39 @@ def set_budget(model: Searchable, settings: Settings) -> Settings:
     return replace(settings, **chosen)
 
 
-def timed(context: Context, supernet: Searchable, network: nn.Module) -> tuple[float, str]:
-    """Its ms, and how they were measured: as the supernet's table was, if this machine can do the same."""
-    data, device = context.data, context.world.device.type
-    shape = data.channels, data.image_size, data.image_size
+def _table_setup(supernet: Searchable, world: World) -> Setup | None:
+    """How the supernet's table was measured, if this machine can measure in that way."""
     setup = getattr(getattr(supernet, "latency_table", None), "setup", None)
-    if setup is not None and (kind := setup.device.partition(":")[0]) in ("cpu", device):
+    if setup is not None and (kind := setup.device.partition(":")[0]) in ("cpu", world.device.type):
         with suppress(InputError):  # The table's runtime is not installed here.
-            setup = Setup(kind, setup.runtime, setup.batch_size, setup.threads)
-            return measure(network, shape, setup), str(setup)
-    setup = Setup(device, batch_size=batch_for(device, data.image_size))
-    return measure(network, shape, setup), str(setup)
+            hardware(setup := Setup(kind, setup.runtime, setup.batch_size, setup.threads))
+            return setup
+    return None
+
+
+def timed(context: Context, supernet: Searchable, network: nn.Module) -> tuple[float, str]:
+    """Its ms on this machine, and how they were measured: as the supernet's table was, where that is possible."""
+    data, world = context.data, context.world
+    setup = _table_setup(supernet, world) or _setup(context.settings, data, world)
+    return measure(network, (data.channels, data.image_size, data.image_size), setup), str(setup)
+
+
+def checks_budget(supernet: Searchable, world: World) -> bool:
+    """Whether a time measured here can be held against the budget: the costs are this hardware's own milliseconds."""
+    if isinstance(supernet, Custom):
+        return supernet.is_timed
+    if (setup := _table_setup(supernet, world)) is None:
+        return False
+    here, there = hardware(setup), supernet.latency_table.hardware  # type: ignore[union-attr]
+    return all(here.get(part) == there.get(part) for part in ("cpu", "gpu"))
+
+
+def overrun(measured: float, predicted: float, budget: float) -> str | None:
+    """A sentence, if a network is over its budget by more than the noise of timing."""
+    if measured <= budget * (1 + NOISE):
+        return None
+    return (
+        f"the network takes {measured:.4g} ms, {measured / budget - 1:.0%} over its budget of {budget:g}. The table "
+        "predicts it badly, or this machine is busier than when the table was measured. If it is not busy, "
+        f"ask for --target-ms {budget * predicted / measured:.3g}."
+    )

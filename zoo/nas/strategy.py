@@ -6,11 +6,13 @@ from typing import Any
 from zoo.models.searchable import Searchable
 from zoo.settings import Settings
 from zoo.training.context import Context
-from zoo.training.phase import Phase, PhaseRunner
+from zoo.training.phase import Phase, PhaseRunner, steps_in
 
 
 class Strategy(ABC):
     """Trains a supernet, and leaves its pick as the likeliest path within the budget. It holds no state."""
+
+    shares_weights = False  # Whether the zoo's supernet does, unless `--share-weights` says.
 
     def with_defaults(self, settings: Settings, per_epoch: int) -> Settings:
         """Fills in the settings that only this strategy reads."""
@@ -19,6 +21,9 @@ class Strategy(ABC):
     @abstractmethod
     def phases(self, settings: Settings, per_epoch: int) -> list[Phase]:
         """Those before the export and its fine-tuning."""
+
+    def finetuning(self, settings: Settings, per_epoch: int) -> Phase:
+        return Phase("finetune", steps_in(settings.finetune_epochs, per_epoch), settings.finetune_lr)
 
     @abstractmethod
     def runner(

@@ -14,10 +14,12 @@ from zoo.models import from_timm
 from zoo.models.cifar_resnet import cifar_resnet
 from zoo.models.network import Network
 from zoo.models.published import per_channel
+from zoo.models.shared import SharedSupernet
 from zoo.models.space import open_space
 from zoo.models.supernet import Supernet
 from zoo.registry import NETWORK, REGISTRY
 from zoo.util.checks import MAX_IMAGE_SIZE, check_int, short_repr, suggest
+from zoo.util.schema import Amount, validate
 
 Builder = Callable[..., nn.Module]
 COMMON_OPTIONS = ("weights", "scratch", "image_size", "features_only", "out_indices", "global_pool", "seed")
@@ -34,12 +36,16 @@ def proxyless(
     target_ms: float | None = None,
     latency_loss: str = "budget",
     latency_weight: float | None = None,
+    share_weights: bool = False,
+    cost_price: float = 0.0,
     dropout: float = 0.0,
     seed: int | None = None,
 ) -> Supernet:
     """With no table, costs and `target_ms` are in millions of MACs. With no target, the latency loss is zero."""
     space = open_space(space)
-    model = Supernet(space, space.image_size if image_size is None else image_size, num_classes, in_chans, dropout)
+    kind = SharedSupernet if validate(bool, share_weights, "share_weights") else Supernet
+    model = kind(space, space.image_size if image_size is None else image_size, num_classes, in_chans, dropout)
+    model.cost_price = validate(Amount, cost_price, "cost_price")
     if latency_table is not None:
         model.price(open_table(latency_table))
     model.steer(target_ms, latency_loss, latency_weight)

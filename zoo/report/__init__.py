@@ -31,7 +31,8 @@ def _headlines(summary: Summary) -> Html:
         budget = f"of a budget of {cost(summary, 'target'):.6g} {unit}"
         name = "Predicted latency" if unit == "ms" else "Cost"
         tiles.append((name, f"{figure(cost(summary, 'predicted'))} {unit}", budget))
-        tiles.append(("Measured latency", f"{figure(summary['measured_ms'])} ms", summary["measured_with"]))
+        name = "Measured latency" if summary.get("measured_checks_budget", True) else "On the training machine"
+        tiles.append((name, f"{figure(summary['measured_ms'])} ms", summary["measured_with"]))
     elif summary["eval_split"] != "val":
         tiles.append(("Validation", f"{summary['val_accuracy']:.2%}", f"the best, at step {summary['best_step']:,}"))
     tiles.append(("Parameters", f"{summary['parameters']:,}", f"{len(summary['classes']):,} classes"))

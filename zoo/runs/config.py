@@ -59,7 +59,11 @@ def with_config(flags: Mapping[str, Any]) -> dict[str, Any]:
     values = read_config(flags["config"]) if "config" in flags else {}
     if "target_ms" in flags or "target_macs" in flags:
         values = {name: value for name, value in values.items() if not name.startswith("target_")}
-    if "epochs" in flags and "epochs" in values and values.get("warmup_epochs") == values["epochs"] / 4:
+    if (
+        "epochs" in flags
+        and "epochs" in values
+        and values.get("warmup_epochs") in (values["epochs"] / 4, values["epochs"] / 10)
+    ):
         del values["warmup_epochs"]
     values = _overridden(values, flags)
     if isinstance(values.get("space"), str) and values["space"] not in SPACES:

@@ -46,7 +46,7 @@ def make_schedule(optimizer: Optimizer, settings: Settings, phase: Phase, per_ep
     """Sets the rate for a step. It depends on the step's number alone, so a checkpoint need not hold it."""
     epochs = settings.lr_warmup_epochs
     warmup = min(phase.steps, phase.steps // 20 if epochs is None else round(epochs * per_epoch))
-    constant = settings.schedule == "constant"
+    constant = settings.schedule == "constant" or not phase.decays
     schedule, _ = create_scheduler_v2(
         optimizer,
         "multistep" if constant else settings.schedule,

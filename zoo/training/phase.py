@@ -19,6 +19,8 @@ class Phase:
     name: str
     steps: int
     lr: float = 0.0  # 0 for a phase that trains no weights. Its steps are long, so each is logged.
+    decays: bool = True  # Otherwise the rate stays at its peak, for a later phase to lower it.
+    all_images: bool = False  # Whether it trains on the architecture split too.
 
     @property
     def is_last(self) -> bool:

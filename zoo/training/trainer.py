@@ -3,8 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from timm.data import Mixup
 from timm.layers import convert_sync_batchnorm
@@ -88,6 +90,7 @@ class ArchitectureStep(Protocol):
     def step(self, step: int, images: Tensor, labels: Tensor) -> Row: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def close(self) -> None: ...
 
 
 class PhaseTrainer(PhaseRunner):
@@ -122,7 +125,10 @@ class PhaseTrainer(PhaseRunner):
             for name, part in self._parts().items():
                 part.load_state_dict(saved[name])
         self._statistics = Statistics(model)
-        self._batches: list[Generator[Batch, None, None]] = [context.training(data.train, phase.name, start)]
+        split = data.train
+        if phase.all_images and data.arch:
+            split = replace(split, indices=np.union1d(split.indices, data.arch.indices))
+        self._batches: list[Generator[Batch, None, None]] = [context.training(split, phase.name, start)]
         if self._architect and data.arch:
             self._batches.append(context.training(data.arch, "architecture", start // settings.arch_every, plain=True))
         self._fetched: deque[Batch] = deque()
@@ -175,5 +181,7 @@ class PhaseTrainer(PhaseRunner):
 
     def close(self) -> None:
         self._runner.close()
+        if self._architect:
+            self._architect.close()
         for batches in self._batches:
             batches.close()

@@ -13,5 +13,6 @@ space:
   expansions: [3, 6]
   head: 256
   image_size: 28
+estimator: full
 epochs: 3
 finetune_epochs: 24

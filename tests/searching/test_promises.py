@@ -1,0 +1,138 @@
+"""What a search says and delivers around its budget."""
+
+import json
+import re
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import router
+import zoo
+from tests.searching.test_search import SPACE, STEER, budget_at
+from tests.training.jobs import SEARCH, SMALL, rows, summary, train_here
+from zoo.cli import main
+from zoo.job import finish
+from zoo.latency import profile
+from zoo.models.layers import layers_of
+from zoo.nas import pricing, strategies
+
+
+@pytest.mark.parametrize("estimator", ["compare", "full"])
+def test_one_search_serves_budgets_above_its_own(estimator, shapes, tmp_path, capsys):
+    flags = ["--data", shapes, "--epochs", 6, "--estimator", estimator, "--output", tmp_path]
+    assert train_here(*STEER, *flags, "--target-macs", budget_at(0.1)) == 0
+    supernet = zoo.create_model(tmp_path / "supernet")
+    assert supernet.likeliest_path(budget_at(0.1)) == summary(tmp_path)["path"]
+    costs = [supernet.cost_of(supernet.likeliest_path(budget_at(share))) for share in (0.1, 0.3, 1)]
+    assert costs[0] < costs[1] <= costs[2]
+    capsys.readouterr()
+    assert main(["export", str(tmp_path), "--target-macs", str(budget_at(0.1)), "1000"]) == 0
+    low, high = capsys.readouterr().out.splitlines()[:2]
+    assert "buys nothing" not in low
+    assert f"a budget above {costs[2]:.4g} MMACs buys nothing more" in high
+
+
+@pytest.mark.parametrize("estimator", ["compare", "full"])
+def test_a_budget_above_the_costliest_network_ends_near_that_one(estimator, shapes, tmp_path, capsys):
+    flags = ["--data", shapes, "--epochs", 6, "--estimator", estimator, "--output", tmp_path]
+    assert train_here(*STEER, *flags, "--target-macs", 1e6) == 0
+    assert summary(tmp_path)["predicted_macs"] > budget_at(0.6)
+    assert "Raise the budget" not in capsys.readouterr().err
+
+
+class Features(nn.Module):
+    """Stripes down and across, in an order of its own. A `blind` one has lost one direction."""
+
+    def __init__(self, order, blind=False):
+        super().__init__()
+        self.order, self.blind = order, blind
+
+    def forward(self, x):
+        found = torch.stack([x.diff(2, dim).abs().mean((1, 2, 3)) for dim in (2, 3)], 1)
+        found = found * found.new_tensor([1, not self.blind])
+        return nn.functional.pad(found, (2 * self.order, 4 - 2 * self.order))
+
+
+def test_measured_losses_overrule_both_the_price_and_the_prior(shapes, tmp_path):
+    """The cheapest candidate and the largest are both blind, and no two share a feature."""
+    choice = router.Choice([Features(0, blind=True), Features(1), Features(2, blind=True)], [1, 2, 4])
+    model = nn.Sequential(choice, nn.BatchNorm1d(6), nn.Linear(6, 3))
+    settings = {"epochs": 10, "finetune_epochs": 0, "arch_every": 1, "lr": 0.05, "batch_size": 12, "workers": 0}
+    assert zoo.search(model, shapes, output=tmp_path, target_ms=5, crop=False, **settings).summary["path"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "short", "estimator", "shares"),
+    [
+        ([], 100, "compare", True),
+        ([], 5, "full", False),
+        (["--arch-lr", 0.1], 100, "full", False),
+        (["--no-share-weights"], 100, "compare", False),
+        (["--estimator", "two-path", "--share-weights"], 100, "two-path", True),
+    ],
+)
+def test_short_runs_compare_shared_weights(flags, short, estimator, shares, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(strategies, "SHORT_RUN", short)
+    monkeypatch.setattr(pricing, "measure", lambda *_: 1.0)
+    assert train_here(*SEARCH, *flags, "--data", shapes, "--output", tmp_path) == 0
+    assert f"estimator: {estimator}\n" in (tmp_path / "config.yaml").read_text()
+    assert any("shared" in key for key in zoo.create_model(tmp_path / "supernet").state_dict()) == shares
+    rates = [row["lr"] for row in rows(tmp_path) if row["phase"] == "search"]
+    assert (rates[-1] == max(rates)) == (estimator == "compare")
+
+
+@pytest.fixture(scope="module")
+def table():
+    return profile(SPACE, 12, 1, 3, seconds=0).to_dict()
+
+
+def search_with(table, shapes, folder, *flags):
+    folder.mkdir()
+    (folder / "table.json").write_text(json.dumps(table))
+    flags = ["--space", SPACE, "--latency-table", folder / "table.json", "--epochs", 1, "--finetune-epochs", 0, *flags]
+    return train_here(*SMALL, *flags, "--data", shapes, "--output", folder / "run")
+
+
+def test_an_overrun_is_told_and_its_advice_meets_the_budget(table, shapes, tmp_path, monkeypatch, capsys):
+    supernet = zoo.create_model("proxyless", num_classes=3, in_chans=1, space=SPACE, image_size=12, latency_table=table)
+    budget = supernet.cost_range()[1]
+
+    def slower(context, supernet, network):
+        layers = layers_of(network.architecture, 12, 1, 3)
+        return 1.3 * supernet.latency_table.predict(layers), "slowly"
+
+    monkeypatch.setattr(finish, "timed", slower)
+    assert search_with(table, shapes, tmp_path / "first", "--target-ms", budget) == 0
+    advice = re.search(r"\d+% over its budget.*--target-ms ([\d.]+\d)", capsys.readouterr().err)
+    assert search_with(table, shapes, tmp_path / "second", "--target-ms", advice[1]) == 0
+    assert summary(tmp_path / "second" / "run")["measured_ms"] <= 1.01 * budget
+
+
+def test_this_machines_time_is_no_check_of_another_ones_table(table, shapes, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(pricing, "measure", lambda *_: 1e3)
+    assert search_with(table | {"hardware": {"cpu": "A phone"}}, shapes, tmp_path / "phone") == 0
+    printed = capsys.readouterr()
+    assert "only for reference" in printed.out
+    assert "over its budget" not in printed.err
+    assert not summary(tmp_path / "phone" / "run")["measured_checks_budget"]
+
+
+def test_a_search_is_priced_and_checked_in_onnx_runtime(table, shapes, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(pricing, "profile", partial(profile, seconds=0))
+    flags = ["--space", SPACE, "--runtime", "onnxruntime", "--epochs", 1, "--finetune-epochs", 0]
+    assert train_here(*SMALL, *flags, "--data", shapes, "--output", tmp_path / "run") == 0
+    assert json.loads((tmp_path / "run" / "latency.json").read_text())["setup"]["runtime"] == "onnxruntime"
+    assert summary(tmp_path / "run")["measured_with"].startswith("onnxruntime")
+    assert summary(tmp_path / "run")["measured_checks_budget"]
+    assert search_with(table, shapes, tmp_path / "torch", "--runtime", "onnxruntime") == 2
+    assert "measured in torch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("size", "warned"), [(12, True), (16, False)])
+def test_a_model_that_runs_far_below_its_size_is_told(size, warned, shapes, tmp_path, capsys):
+    zoo.save_model(zoo.create_model("proxyless_fashion"), tmp_path / "model")
+    flags = ["--model", tmp_path / "model", "--image-size", size, "--epochs", 0.1, "--data", shapes]
+    assert train_here(*SMALL, *flags, "--output", tmp_path / "run") == 0
+    assert ("was trained at 28 px" in capsys.readouterr().err) == warned

@@ -1,0 +1,48 @@
+"""The settings that depend on the model and the data, and the phases that follow from them."""
+
+import math
+
+import torch
+from torch import nn
+
+from zoo.models.network import MBConvNetwork
+from zoo.models.searchable import Searchable
+from zoo.nas.strategies import SHORT_RUN, STRATEGIES, default_estimator
+from zoo.settings import Settings, fill
+from zoo.training.phase import Phase, steps_in
+
+_SGD_FAMILY = ("sgd", "momentum", "nesterov", "lars", "larc", "nlars", "nlarc")
+_SGD_RATE, _RATE = 0.1, 5e-3
+_MBCONV_RATE = 1.2e-2  # At batch 128, in a short run.
+_STEP_SHARE = 0.03  # Of a trained weight's size.
+
+
+def _adam_rate(settings: Settings, model: nn.Module, per_epoch: int, trained: bool) -> float:
+    """Adam moves each weight by about its rate, whatever the gradient."""
+    if not trained:
+        short = isinstance(model, MBConvNetwork) and steps_in(settings.epochs, per_epoch) <= SHORT_RUN
+        return max(_RATE, _MBCONV_RATE * min(1, math.sqrt(settings.batch_size / 128))) if short else _RATE
+    sizes = [weight.detach().float().square().mean().sqrt() for weight in model.parameters() if weight.ndim > 1]
+    if not sizes or not any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+        return _RATE / 10
+    # Before BatchNorm a weight's scale means nothing, so only a step in proportion to it changes the function.
+    return min(_RATE, _STEP_SHARE * float(torch.stack(sizes).median())) or _RATE
+
+
+def with_defaults(settings: Settings, model: nn.Module, per_epoch: int, trained: bool) -> Settings:
+    """`trained` says that the model starts from trained weights, which a full rate could wipe out."""
+    if settings.optimizer.lower().rpartition("_")[2].startswith(_SGD_FAMILY):
+        settings = fill(settings, lr=_SGD_RATE / (10 if trained else 1), weight_decay=5e-4)
+    settings = fill(settings, lr=float(f"{_adam_rate(settings, model, per_epoch, trained):.2g}"), weight_decay=0.05)
+    if not isinstance(model, Searchable):
+        return settings
+    settings = fill(settings, estimator=default_estimator(settings, per_epoch), finetune_epochs=8.0)
+    settings = fill(settings, search_lr=settings.lr, finetune_lr=settings.lr)
+    return STRATEGIES[settings.estimator].with_defaults(settings, per_epoch)
+
+
+def make_phases(settings: Settings, model: nn.Module, per_epoch: int) -> list[Phase]:
+    if not isinstance(model, Searchable):
+        return [Phase("train", steps_in(settings.epochs, per_epoch), settings.lr)]
+    strategy = STRATEGIES[settings.estimator]
+    return [*strategy.phases(settings, per_epoch), strategy.finetuning(settings, per_epoch)]
