@@ -18,17 +18,17 @@ def comparisons(effects, count, noise, seed):
     return found
 
 
-def test_a_real_difference_is_found_with_its_size():
+def test_a_real_difference_is_found_with_its_size_in_units_of_the_noise():
     merits = measured_merits(comparisons({(0, 0): 0.3, (3, 2): -0.2}, 80, 0.03, 0), COUNTS)
-    assert merits[0][1] - merits[0][0] == pytest.approx(0.3, abs=0.03)
-    assert merits[3][2] - merits[3][0] == pytest.approx(0.2, abs=0.03)
+    assert merits[0][1] - merits[0][0] == pytest.approx(0.3 / (3 * 0.03), rel=0.2)
+    assert merits[3][2] - merits[3][0] == pytest.approx(0.2 / (3 * 0.03), rel=0.2)
 
 
 @pytest.mark.parametrize("noise", [0.003, 0.3])
 def test_noise_alone_seldom_gives_a_merit(noise):
     merits = [np.concatenate(measured_merits(comparisons({}, 40, noise, seed), COUNTS)) for seed in range(30)]
     assert np.count_nonzero(merits) < 0.04 * np.size(merits)
-    assert np.abs(merits).max() < noise / 2
+    assert np.abs(merits).max() < 0.15
 
 
 @pytest.mark.parametrize("count", [0, 2])
@@ -38,6 +38,6 @@ def test_too_few_comparisons_prove_nothing(count):
 
 def test_the_prior_has_diminishing_returns_and_favours_places_that_cannot_be_left_out():
     required, optional = prior_merits([[1, 2, 5], [0, 1, 4]])
-    assert required == pytest.approx([0, 0.05, 0.1])
+    assert required == pytest.approx([0, 0.5, 1])
     assert optional == pytest.approx(required / 2)
     assert not prior_merits([[3, 3]])[0].any()

@@ -175,7 +175,8 @@ def test_a_larger_latency_weight_finds_a_faster_network_and_a_collapse_is_told(s
 
 
 def test_the_architecture_waits_for_the_warm_up(shapes, tmp_path):
-    assert train_here(*STEER, "--data", shapes, "--output", tmp_path, "--epochs", 2, "--warmup-epochs", 1) == 0
+    flags = ["--estimator", "full", "--epochs", 2, "--warmup-epochs", 1]
+    assert train_here(*STEER, *flags, "--data", shapes, "--output", tmp_path) == 0
     costs = {
         phase: {r["expected_cost"] for r in rows(tmp_path) if r["phase"] == phase} for phase in ("warmup", "search")
     }

@@ -24,7 +24,6 @@ from zoo.training.phase import Phase
 from zoo.training.trainer import ModelRunner
 
 ROUTES = 4  # Drawn for one comparison.
-_FIRST_TEMPERATURE = 0.1  # Nats of merit for one unit of logit. The prior alone must not starve a candidate.
 _RAMP = 0.25  # The share of the search in which the expected cost comes down to the budget.
 _COMMIT = 0.5  # The share after which the best path within the budget gains a lead,
 _LEAD = 6.0  # which grows to this, in logits.
@@ -37,7 +36,7 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
 
 
 class Comparer:
-    """Sets `logit = (merit - price * cost) / temperature` after each comparison. All ranks compute the same."""
+    """Sets `logit = sharpness * merit - price * cost` after each comparison. All ranks compute the same."""
 
     def __init__(self, context: Context, model: Searchable, phase: Phase, _: ModelRunner) -> None:
         self._context, self._model, self._choices = context, model, model.choices()
@@ -116,11 +115,11 @@ class Comparer:
     def _set_logits(self, progress: float) -> None:
         model, budget = self._model, self._model.target_ms
         assert budget is not None
-        temperature = _FIRST_TEMPERATURE / self._context.settings.sharpen**progress
+        sharpness = self._context.settings.sharpen**progress
         measured = measured_merits(self._comparisons, [len(row) for row in self._costs])
         parts = zip(measured, self._prior, map(np.array, self._first), strict=True)
-        merits = [(found + prior + _FIRST_TEMPERATURE * first) / temperature for found, prior, first in parts]
-        if progress > _COMMIT:  # Near ties never part by cooling, and the last steps should train what will be kept.
+        merits = [(found + prior + first) * sharpness for found, prior, first in parts]
+        if progress > _COMMIT:  # Near ties never part by sharpening, and the last steps should train what will be kept.
             best = model.best_path([torch.from_numpy(row) for row in merits], budget)
             for row, pick in zip(merits, best, strict=True):
                 row[pick] += _LEAD * (progress - _COMMIT) / (1 - _COMMIT)
