@@ -57,9 +57,11 @@ class Comparer:
             if explore and tuple(path) in paths:
                 earlier = [*paths, *(path for comparison in self._comparisons for path, _ in comparison)]
                 seen = Counter(pair for each in earlier for pair in enumerate(each))
-                pairs = [(at, pick) for at, row in enumerate(self._first) for pick in np.flatnonzero(np.isfinite(row))]
+                pairs = [
+                    (at, pick) for at, row in enumerate(self._first) for pick, x in enumerate(row) if x > -math.inf
+                ]
                 at, pick = min(pairs, key=seen.__getitem__)
-                path[at] = int(pick)
+                path[at] = pick
             paths.append(tuple(path))
         return list(dict.fromkeys(paths))
 

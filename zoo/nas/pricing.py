@@ -100,7 +100,7 @@ def checks_budget(supernet: Searchable, world: World) -> bool:
         return supernet.is_timed
     if (setup := _table_setup(supernet, world)) is None:
         return False
-    here, there = hardware(setup), supernet.latency_table.hardware  # type: ignore[union-attr]
+    here, there = hardware(setup), vars(supernet)["latency_table"].hardware
     return all(here.get(part) == there.get(part) for part in ("cpu", "gpu"))
 
 
