@@ -5,8 +5,8 @@ from .api import Router, attach, strip
 from .backends.routed.wrapper import distribute
 from .checkpointing import checkpoint
 from .errors import OutOfStepError
-from .gates import Choice, Gate, Skip
+from .gates import Choice, Gate, Skip, Value
 from .sync import any_rank, verify
 
-__all__ = ["Choice", "Gate", "OutOfStepError", "Router", "Skip"]
+__all__ = ["Choice", "Gate", "OutOfStepError", "Router", "Skip", "Value"]
 __all__ += ["any_rank", "attach", "checkpoint", "distribute", "strip", "verify"]

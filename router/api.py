@@ -16,7 +16,9 @@ from .cost import Costs
 from .engine import LOCAL, Engine
 from .entry import intercept
 from .gate_base import BaseChoice, BaseGate, named_gates
+from .sampling import sample
 from .scope import Scope
+from .stream import Stream
 from .tie import Grads, anchor
 
 M = TypeVar("M", bound=nn.Module)
@@ -41,23 +43,45 @@ class Router:
     @property
     def route(self) -> dict[str, int]:
         """The last training forward's choices, by the gates' module names. Empty before the first."""
-        return {} if self._engine.route is None else self._named(self._engine.route)
+        route = self._engine.thread.route or self._engine.route
+        return {} if route is None else self._named(route)
 
     @internals.eager
     def sample(self) -> dict[str, int]:
-        """A fresh route, the same on all ranks that make the same calls. It does not advance the stream."""
+        """A fresh route, the same on all ranks that make the same calls. It changes no forward's route."""
         engine = self._engine
         engine.mailbox.collect(engine.stream, must=True)
-        return self._named(engine.sample(engine.stream.side_generator("sample")))
+        return self._named(sample(engine, engine.stream.sample_generator()))
 
-    def replay(self, route: Mapping[str, int]) -> AbstractContextManager[None]:
-        """Forwards in this block take `route`, in training and in eval mode."""
+    @internals.eager
+    def sandwich(self, random: int = 2) -> list[dict[str, int]]:
+        """The routes for one step of the sandwich rule: the largest, `random` samples, and the smallest.
+
+        The largest keeps every `Skip` and `Gate`, takes each `Value`'s largest value, and each `Choice`'s costliest
+        candidate or, at equal costs, the one with most weights. A branch of probability 0 is never taken.
+        """
+        if isinstance(random, bool) or not hasattr(random, "__index__") or random < 0:
+            raise ValueError(f"random is the number of random routes, 0 or more, not {random!r}")
+        largest, smallest, learnt = {}, {}, self._engine.logits.probabilities()
+        for name, gate in self._gates.items():
+            row = learnt.get(gate.index) or gate.probabilities()
+            possible = [branch for branch in gate.by_size() if row[branch] > 0]
+            largest[name], smallest[name] = possible[-1], possible[0]
+        return [largest, *(self.sample() for _ in range(random)), smallest]
+
+    def replay(self, route: Mapping[str, int], partial: bool = False) -> AbstractContextManager[None]:
+        """Forwards in this block take `route`, in training and in eval mode.
+
+        With `partial`, the gates that it leaves out do as they would outside the block.
+        """
         for name in route.keys() - self._gates.keys():
             raise ValueError(f"the route names {name!r}, which is no gate of this model")
         branches = {}
         for name, gate in self._gates.items():
+            if name not in route and partial:
+                continue
             if name not in route:
-                raise ValueError(f"the route has no entry for gate {name!r}")
+                raise ValueError(f"the route has no entry for gate {name!r}; with partial=True it would be drawn")
             if not hasattr(route[name], "__index__") or not 0 <= route[name] < gate.num_branches:
                 raise ValueError(f"gate {name!r} takes 0 to {gate.num_branches - 1}, not {route[name]!r}")
             branches[gate.index] = operator.index(route[name])
@@ -73,28 +97,29 @@ class Router:
 
     @contextmanager
     def _with(self, **changes: Any) -> Iterator[None]:
-        engine, before = self._engine, self._engine.mode
+        engine, thread = self._engine, self._engine.thread
+        before = thread.mode
         if "replayed" in changes:  # Another routed model in the same parent may be replaying too.
             changes["replayed"] = before.replayed | changes["replayed"]
-        engine.mode = dataclasses.replace(before, **changes)
+        thread.mode = dataclasses.replace(before, **changes)
         try:
             yield
         finally:
-            engine.mode = before
-            if not internals.in_backward():
+            thread.mode = before
+            if "phase" in changes and not internals.in_backward():
                 engine.unfreeze()
 
     @internals.eager
     def expected_cost(self) -> Tensor:
         """The sum over the choices of probability times cost. In the "weights" phase the logits get no gradient."""
-        engine, choices = self._engine, self._costs.choices
-        if engine.frames or internals.in_backward():
+        engine, choices, mode = self._engine, self._costs.choices, self._engine.thread.mode
+        if engine.thread.frames or internals.in_backward():
             with Scope(nn.Module(), engine) as scope:
                 if scope.forward.mode.trains_logits:
                     return self._costs.differentiable([scope.logits_of(choice) for choice in choices])
                 return anchor(self._costs.constant(engine.logits.probabilities()))
-        if not engine.mode.trains_logits:
-            mistaken = engine.mode.phase is None and engine.trained_logits
+        if not mode.trains_logits:
+            mistaken = mode.phase is None and engine.trained_logits
             return anchor(self._costs.constant(engine.logits.probabilities()), _refuse if mistaken else None)
         engine.logits.watch()
         cost = self._costs.differentiable([choice.logits for choice in choices])
@@ -112,7 +137,8 @@ def attach(model: M, seed: int | None = None, group: dist.ProcessGroup | None = 
     """Finds the model's gates and gives it a `model.router`. Not a collective.
 
     The first rank of `group` decides the routes: by its `seed`, or by its torch seed. Routed models inside
-    this one come under the new router.
+    this one come under the new router. Call it again after adding or removing gates: without a `seed`, a model
+    that has trained goes on with its stream.
     """
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("attach the model before wrapping it in DistributedDataParallel")
@@ -124,7 +150,12 @@ def attach(model: M, seed: int | None = None, group: dist.ProcessGroup | None = 
     for index, (name, gate) in enumerate(gates.items()):
         gate.index, gate.path = index, name
         gate.locate(places)
-    engine = Engine(list(gates.values()), torch.initial_seed() if seed is None else operator.index(seed), group)
+    stream, earlier = Stream(torch.initial_seed() if seed is None else operator.index(seed)), vars(model).get("router")
+    if earlier is not None and earlier._owns_stream and seed is None and (old := earlier._engine).stream.get()[1]:
+        engine = Engine(list(gates.values()), copy.deepcopy(old.stream), old.group if group is None else group)
+        engine.mailbox.settled |= old.mailbox.settled
+    else:
+        engine = Engine(list(gates.values()), stream, group)
     for gate in gates.values():
         gate.engine = engine
     if "router" not in vars(model):

@@ -14,19 +14,30 @@ from .gate_base import BaseChoice
 class Costs:
     """Sums the choices' costs. A choice inside another's candidate counts as often as that candidate runs."""
 
+    _candidates: list[list[int]] | None = None  # By id, as they were when `_find_nested` last ran.
+
     def __init__(self, choices: list[BaseChoice]) -> None:
         self.choices = choices
-        self._conditions: dict[nn.Module, list[tuple[int, list[int]]]] = {choice: [] for choice in choices}
-        for row, outer in enumerate(choices):
+        self._table: tuple[object, Tensor] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"choices": self.choices, "_table": None}
+
+    def _find_nested(self) -> None:
+        """For each choice, the choices around it, by row, and which of their candidates hold it."""
+        self._conditions: dict[nn.Module, list[tuple[int, list[int]]]] = {choice: [] for choice in self.choices}
+        for row, outer in enumerate(self.choices):
             inside = [set(candidate.modules()) for candidate in outer.candidates]
-            for inner in choices:
+            for inner in self.choices:
                 if holding := [branch for branch, modules in enumerate(inside) if inner in modules]:
                     self._conditions[inner].append((row, holding))
-        self._table: tuple[object, Tensor] | None = None
 
     def _rows(self) -> list[tuple[float, ...]]:
         if all(choice.costs is None for choice in self.choices):
             raise RuntimeError("expected_cost() needs a Choice with costs: Choice(candidates, costs=[...])")
+        if (candidates := [list(map(id, choice.candidates)) for choice in self.choices]) != self._candidates:
+            self._find_nested()
+            self._candidates = candidates
         return [choice.costs or (0.0,) * choice.num_branches for choice in self.choices]
 
     def _reach(self, choice: nn.Module, probabilities: Any) -> Any:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import random
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,8 @@ from .gate_base import BaseChoice, BaseGate, named_gates
 from .handshake import Mailbox
 from .history import History
 from .logits import HostLogits
-from .stream import Stream, pick
+from .references import WeakList
+from .stream import Stream
 from .tensors import tensors_in
 from .tie import tie
 
@@ -48,7 +49,8 @@ class Forward:
     backend: Backend
     route: list[int] | None = None  # Drawn when the first gate asks.
     pairs: dict[int, tuple[int, int]] = field(default_factory=dict)  # The two-path estimator's, by gate.
-    taken: list[BaseGate] = field(default_factory=list)
+    drawn_at: tuple[int, int] | None = None  # The seed and step, if it advanced the stream.
+    taken: WeakList[BaseGate] = field(default_factory=WeakList)
     entered: set[int] = field(default_factory=set)  # The modules at which it came in, by id.
     needs_proxies: bool = False  # Whether a reentrant checkpoint's recompute will use the logits.
     proxies: dict[int, Tensor] = field(default_factory=dict)  # What a backend has it use instead, by gate.
@@ -63,7 +65,8 @@ class Frame:
     forward: Forward = field(init=False)
     outermost: bool = False
     is_recompute: bool = False
-    taken: list[tuple[BaseGate, int, object]] = field(default_factory=list)  # Gate, branch, and the gate's inputs.
+    inputs: object = None  # The call's arguments.
+    taken: list[tuple[BaseGate, int]] = field(default_factory=list)  # The gates that ran in it, with their branches.
     frozen: list[Tensor] = field(default_factory=list)  # The weights that this call froze.
 
 
@@ -76,11 +79,17 @@ class Backend:
     def end(self, engine: Engine) -> None:
         """Called as that frame closes, even if it raised."""
 
+    def abort(self, engine: Engine) -> None:
+        """Called before `end` if it raised."""
+
     def finish(self, engine: Engine, frame: Frame, output: Any, tensors: list[Tensor]) -> Any:
         """What a frame with gradients returns in place of `output`, whose differentiable tensors are `tensors`."""
-        if not tensors or tensors[0].requires_grad or not (frame.frozen or self.idle_tensors(engine, frame)):
+        if not tensors or tensors[0].requires_grad:
             return output
-        return tie(output, tensors, [])  # `backward()` must work even if all that trains was skipped.
+        idle = frame.frozen or self.idle_tensors(engine, frame) or self.may_hide_weights(engine, frame)
+        if idle or (isinstance(frame.module, BaseGate) and any(t.requires_grad for t in tensors_in(frame.inputs))):
+            return tie(output, tensors, [])  # `backward()` must work even if all that trains was skipped.
+        return output
 
     def track_cost(self, cost: Tensor, logits: list[Tensor]) -> Tensor:
         """What `expected_cost()` returns for a cost that was computed outside any forward."""
@@ -93,10 +102,27 @@ class Backend:
         return internals.parameters_of(modules) + [part for part in parts if isinstance(part, Tensor)]
 
     def idle_tensors(self, engine: Engine, frame: Frame) -> list[Tensor]:
-        """The trainable weights and the inputs of the frame's idle branches, without the logits."""
+        """The trainable weights of the frame's idle branches, without the logits."""
         logits = {id(choice.logits) for choice in engine.choices}
-        found = (self.idle_parameters(gate, branch) + tensors_in(inputs) for gate, branch, inputs in frame.taken)
+        found = (self.idle_parameters(gate, branch) for gate, branch in frame.taken)
         return [tensor for tensors in found for tensor in tensors if tensor.requires_grad and id(tensor) not in logits]
+
+    def may_hide_weights(self, engine: Engine, frame: Frame) -> bool:
+        """Whether the frame's module has trainable weights that a gate may leave idle without owning them."""
+        if not frame.outermost or all(gate.owns_branches for gate in engine.gates):
+            return False
+        return any(parameter.requires_grad for parameter in internals.parameters_of([frame.module]))
+
+
+@dataclass
+class ThreadState:
+    """What one thread is doing with a model. As with `torch.no_grad`, a block in one thread leaves the others alone."""
+
+    mode: Mode = Mode()
+    frames: list[Frame] = field(default_factory=list)
+    history: History[Forward] = field(default_factory=History)  # Autograd numbers each thread's nodes apart.
+    piecewise: dict[bool, Forward] = field(default_factory=dict)  # Forwards that came in below the model, by grad mode.
+    route: list[int] | None = None  # Its last training forward's.
 
 
 LOCAL = Backend()
@@ -106,83 +132,53 @@ register_backend = FINDERS.append
 
 
 class Engine:
-    """The state that the gates of one attached model share: the stream, the mode, and the forwards in flight."""
+    """The state that the gates of one attached model share. They hold it, and it holds them weakly."""
 
-    _STORED = ("gates", "choices", "stream", "mailbox", "route")
-
-    def __init__(self, gates: list[BaseGate], seed: int, group: dist.ProcessGroup | None) -> None:
-        self.gates = gates
-        self.choices = [gate for gate in gates if isinstance(gate, BaseChoice)]
-        self.stream = Stream(seed)
-        self.mailbox = Mailbox(self.layout(), group)
-        self.route: list[int] | None = None  # The last training forward's.
-        self._start_afresh()
-        self.group = group
+    def __init__(self, gates: list[BaseGate], stream: Stream, group: dist.ProcessGroup | None) -> None:
+        self.stream = stream
+        self.route: list[int] | None = None  # The last training forward's, in any thread.
+        self._start_afresh(gates)
+        self.group, self.mailbox = group, Mailbox(self.layout(), group)
         self.mailbox.post(self.stream)
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, gates: Sequence[BaseGate | None]) -> None:
+        self.gates = WeakList(gates)
+        self.choices = WeakList(gate for gate in gates if isinstance(gate, BaseChoice))
         self.group = None
-        self.mode = Mode()
         if self.choices:  # The architecture phase freezes the weights.
             internals.guard_on_requires_grad()
         self.logits = HostLogits(self.choices)
-        self.history: History[Forward] = History()
-        self.frames: list[Frame] = []
-        self.piecewise: dict[bool, Forward] = {}  # Forwards that came in below the model, by grad mode.
+        self.threads: dict[int, ThreadState] = {}
         self.backend = weakref.ref(LOCAL)  # The one that last took this model on.
         self.trained_logits = False  # Whether the last forward with gradients did.
+        self.failures = 0, 0  # The last step whose forward raised, and how often it did.
+        self.nested_in: weakref.ref[Engine] | None = None  # Another model that may rightly call this one.
         self._frozen: list[Tensor] = []
+        self._last_backward: tuple[int, ThreadState] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._STORED}
+        return {"gates": self.gates.slots(), "stream": self.stream, "mailbox": self.mailbox, "route": self.route}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._start_afresh()
+        self.stream, self.mailbox, self.route = state["stream"], state["mailbox"], state["route"]
+        self._start_afresh(state["gates"])
+
+    @property
+    def thread(self) -> ThreadState:
+        """The calling thread's state."""
+        return self.threads.get(ident := threading.get_ident()) or self.threads.setdefault(ident, ThreadState())
+
+    def backward_history(self) -> History[Forward]:
+        """The history of the thread whose forward the running backward belongs to. A device has a thread of its own."""
+        if self._last_backward is not None and self._last_backward[0] == internals.backward_id():
+            return self._last_backward[1].history
+        last = [] if self._last_backward is None else [self._last_backward[1]]
+        states = [self.thread, *last, *self.threads.values()]
+        return next((state.history for state in states if state.history), self.thread.history)
 
     def layout(self) -> list[str]:
         """A line for each gate, which must be the same on all ranks."""
         return [f"{type(g).__name__} {g.path!r} ({g.num_branches if g.learns else g.extra_repr()})" for g in self.gates]
-
-    def draw(self, forward: Forward) -> list[int]:
-        """Gives the forward its route."""
-        training = any(gate.training for gate in self.gates)
-        if training:
-            self.mailbox.collect(self.stream, must=forward.grad)
-            generator = self.stream.advance() if forward.grad else self.stream.side_generator("no_grad")
-            route = self.sample(generator)
-        else:
-            self.logits.forget()  # Eval can afford the wait, and so sees logits that were set by hand.
-            generator, route = random.Random(0), [0] * len(self.gates)
-        probabilities = self.logits.probabilities()
-        for index, gate in enumerate(self.gates):
-            if not gate.training:
-                row = probabilities.get(index)
-                route[index] = gate.likeliest() if row is None else row.index(max(row))
-        for index, branch in forward.mode.replayed.items():
-            route[index] = branch
-        if forward.grad and forward.mode.trains_logits:
-            self.logits.drop_cleared_pairs()
-            if forward.mode.estimator == "two-path":
-                self._draw_pairs(forward, route, generator)
-        if training:
-            self.route = route
-        forward.route = route
-        return route
-
-    def sample(self, generator: random.Random) -> list[int]:
-        probabilities = self.logits.probabilities()
-        return [pick(probabilities.get(gate.index) or gate.probabilities(), generator.random()) for gate in self.gates]
-
-    def _draw_pairs(self, forward: Forward, route: list[int], generator: random.Random) -> None:
-        """Adds a second candidate to each drawn one, then draws between the two."""
-        for index, row in self.logits.probabilities().items():
-            first = route[index]
-            rest = [0.0 if branch == first else p for branch, p in enumerate(row)]
-            second = pick(rest, generator.random()) if any(rest) else (first + 1) % len(row)
-            forward.pairs[index] = first, second
-            if self.gates[index].training and index not in forward.mode.replayed:
-                route[index] = (first, second)[pick([row[first], row[second]], generator.random())]
 
     def freeze(self, module: nn.Module) -> list[Tensor]:
         """Takes the module's weights out of the graph, so that an architecture step computes no gradient for them."""
@@ -191,10 +187,12 @@ class Engine:
         set_trainable(weights, False)
         return weights
 
-    def begin_backward(self, mode: Mode, module: nn.Module) -> None:
+    def begin_backward(self, mode: Mode, module: nn.Module | None, thread: ThreadState | None) -> None:
         """Freezes the weights as the forward did: a checkpoint's recompute must find them the same."""
+        if thread is not None:
+            self._last_backward = internals.backward_id(), thread
         self.unfreeze()
-        if not mode.trains_weights:
+        if not mode.trains_weights and module is not None:
             self._frozen = self.freeze(module)
             internals.after_backward(self.unfreeze)
         if mode.trains_logits and not self.logits.has_optimizer:  # They may be stepped by hand, through `.data`.

@@ -9,32 +9,38 @@ from torch import nn
 from . import torch_internals as internals
 from .compiling import own_copy
 from .engine import Engine
+from .references import ModuleAttribute
 from .scope import Scope
 
 
-class Entry:
+class Entry(ModuleAttribute):
     """One replaced method. It is an object, not a closure, so that it is copied and pickled with its module."""
 
     def __init__(self, engine: Engine, module: nn.Module, name: str, path: str, is_root: bool) -> None:
-        self.engine, self.module, self.name, self.path, self.is_root = engine, module, name, path, is_root
+        super().__init__(module)
+        self.engine, self.name, self.path, self.is_root = engine, name, path, is_root
         self.inner: Callable[..., Any] | None = vars(module).get(name)  # If another library replaced it first.
         self.__name__ = name
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"is_root": state.pop("whole", None)} | state)  # Its name in version 0.1.0.
+        super().__setstate__({"is_root": state.pop("whole", None)} | state)  # Its name in version 0.1.0.
 
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.inner or getattr(type(self.module), self.name).__get__(self.module))
 
+    @internals.eager
+    def _scope(self) -> Scope:
+        return Scope(self.module, self.engine, self.name if self.is_root else "")
+
     @internals.eager_frame
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with Scope(self.module, self.engine, self.name if self.is_root else "") as scope:
+        with self._scope() as scope:
             args, kwargs = scope.anchor_inputs((args, kwargs))
             if self.inner is not None:
                 return scope.finish(self.inner(*args, **kwargs))
-            method = own_copy(self.module, self.name, getattr(type(self.module), self.name), self.path)
-            return scope.finish(method(self.module, *args, **kwargs))
+            method = own_copy(scope.module, self.name, getattr(type(scope.module), self.name), self.path)
+            return scope.finish(method(scope.module, *args, **kwargs))
 
 
 def intercept(engine: Engine, module: nn.Module, path: str, is_root: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .engine import Engine, Forward
 from .gate_base import BaseChoice
 from .scope import Scope
 from .tensors import map_tensors, replace, scratch_buffers, tensors_in
+from .tie import Grads, anchor, tie
 
 
 @internals.eager
@@ -100,12 +102,25 @@ class _GateGradient(torch.autograd.Function):
             inner = [_inner(choice, j, wide, outputs if j == drawn else call.run(j, inputs)) for j in compared]
             g = torch.stack(inner).to(logits.device, dtype)
             p = (logits if pair is None else torch.stack([logits[j] for j in compared])).softmax(0, dtype=dtype)
+            g = torch.where(p > 0, g, 0)  # A masked candidate may give NaN, and 0 times that is NaN.
             gradient = (p * (g - (p * g).sum())).to(logits.dtype)
             if pair is not None:
                 by_branch, zero = dict(zip(compared, gradient, strict=True)), gradient.new_zeros(())
                 gradient = torch.stack([by_branch.get(j, zero) for j in range(choice.num_branches)])
                 call.engine.logits.note_pair(choice, pair)
+        if torch.is_grad_enabled():  # With `create_graph`. These nodes run only in a derivative that would be wrong.
+            refuse = partial(_refuse_higher_derivative, choice.path)
+            gradient = tie(gradient, [gradient], [logits, *outputs, *(g for g in grads if g is not None)], refuse)
+            guard = anchor(logits, refuse)
+            grads = tuple(None if grad is None else tie(grad, [grad], [guard]) for grad in grads)
         return None, gradient, *unused, *grads
+
+
+def _refuse_higher_derivative(path: str, _: Grads) -> None:
+    raise RuntimeError(
+        f"the gate gradient of {path!r} is a first-order estimate, and has no derivative. Compute a gradient penalty "
+        "or any higher derivative in the weights phase, outside router.phase('architecture') and phase('both')."
+    )
 
 
 def _inner(choice: BaseChoice, branch: int, grads: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Tensor:

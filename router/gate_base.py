@@ -1,5 +1,7 @@
 """The base class of gates: all that the router needs to know of one."""
 
+from typing import NoReturn
+
 from torch import nn
 
 Part = nn.Module | nn.Parameter
@@ -9,6 +11,7 @@ class BaseGate(nn.Module):
     """A module at which a route takes one of several branches. `attach` sets its `engine`, `index` and `path`."""
 
     learns = False  # Whether it is a `BaseChoice`.
+    owns_branches = True  # Whether `branches` lists all that it may leave idle.
 
     def __init__(self) -> None:
         super().__init__()
@@ -30,6 +33,15 @@ class BaseGate(nn.Module):
     def likeliest(self) -> int:
         """The branch taken in eval mode."""
         raise TypeError(f"{type(self).__name__} has no eval mode")
+
+    def by_size(self) -> list[int]:
+        """The branches from the smallest to the largest, for the sandwich rule."""
+        return list(range(self.num_branches))
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            "torch.jit.script cannot compile a routed model. Use torch.jit.trace in eval mode, or `zoo export`."
+        )
 
     def locate(self, places: dict[int, tuple[nn.Module, str]]) -> None:
         """Called by `attach` with the parent and attribute name of each module and parameter, by `id`."""

@@ -1,8 +1,10 @@
-"""The three gates that a model is built from."""
+"""The gates that a model is built from."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Set
+from numbers import Real
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +13,10 @@ from . import torch_internals as internals
 from .compiling import call_branch
 from .estimators import keep_inputs, with_gate_gradient
 from .gate_base import BaseChoice, BaseGate, Part
+from .references import Ref
 from .scope import Scope
+
+T = TypeVar("T")
 
 
 class _KeepOrDrop(BaseGate):
@@ -99,17 +104,25 @@ class Gate(_KeepOrDrop):
             if not isinstance(part, nn.Module | nn.Parameter):
                 raise TypeError(f"a Gate owns modules and parameters, not {type(part).__name__}")
         self._given = parts
-        self._places: list[tuple[nn.Module, str]] | None = None
+        self._places: list[tuple[Ref[nn.Module], str]] | None = None  # Weak, since a parent holds this gate.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._places:  # Version 0.1.0 stored the parents themselves.
+            self._places = [(at if isinstance(at, Ref) else Ref(at), name) for at, name in self._places]
 
     def locate(self, places: dict[int, tuple[nn.Module, str]]) -> None:
         # From here on a part is whatever stands in its place: `convert_sync_batchnorm` replaces modules.
         for part in self.branches()[1]:
             if id(part) not in places:
                 raise ValueError(f"gate {self.path!r} owns a {type(part).__name__} that is not part of the model")
-        self._places, self._given = [places[id(part)] for part in self.branches()[1]], []
+        found = [places[id(part)] for part in self.branches()[1]]
+        self._places, self._given = [(Ref(parent), name) for parent, name in found], []
 
     def branches(self) -> list[list[Part]]:
-        return [[], self._given if self._places is None else [getattr(*place) for place in self._places]]
+        if self._places is None:
+            return [[], self._given]
+        return [[], [getattr(parent, name) for at, name in self._places if (parent := at()) is not None]]
 
     @internals.eager
     def forward(self) -> float:
@@ -117,6 +130,53 @@ class Gate(_KeepOrDrop):
             scale = self._scale(scope.take(self))
             scope.finish(None)
             return scale
+
+
+class Value(BaseGate, Generic[T]):
+    """A gate that holds no modules: calling it gives one of `values`, such as a width, a kernel size or a depth.
+
+    In training all are equally likely, and all calls within one forward give the same. Eval mode gives the largest:
+    of numbers, or of tuples of numbers, the maximum; of any other values, the last.
+    """
+
+    owns_branches = False
+
+    def __init__(self, values: Iterable[T]) -> None:
+        super().__init__()
+        if isinstance(values, str | Set) or not isinstance(values, Iterable):
+            raise TypeError(f"a Value takes a list or tuple of values, not {type(values).__name__}")
+        self.values = tuple(values.tolist() if isinstance(values, Tensor) else values)
+        if not self.values:
+            raise ValueError("a Value needs one or more values")
+        for value in self.values:
+            if isinstance(value, nn.Module | nn.Parameter):
+                raise TypeError("a Value holds no modules or parameters: use router.Choice to choose among layers")
+            if isinstance(value, Real) and math.isnan(value):
+                raise ValueError("a Value cannot hold NaN, which is neither larger nor smaller than another value")
+
+    def branches(self) -> list[list[Part]]:
+        return [[] for _ in self.values]
+
+    def probabilities(self) -> list[float]:
+        return [1 / len(self.values)] * len(self.values)
+
+    def by_size(self) -> list[int]:
+        keys = [tuple(value) if isinstance(value, tuple | list) else (value,) for value in self.values]
+        numeric = all(isinstance(number, Real) for key in keys for number in key)
+        return sorted(range(len(keys)), key=keys.__getitem__) if numeric else super().by_size()
+
+    def likeliest(self) -> int:
+        return self.by_size()[-1]
+
+    def extra_repr(self) -> str:
+        return re.sub(r" at 0x\w+", "", repr(list(self.values)))  # Ranks compare this, and their addresses differ.
+
+    @internals.eager
+    def forward(self) -> T:
+        with Scope(self) as scope:
+            value = self.values[scope.take(self)]
+            scope.finish(None)
+            return value
 
 
 class Choice(BaseChoice):
@@ -150,6 +210,15 @@ class Choice(BaseChoice):
 
     def likeliest(self) -> int:
         return int(self.logits.argmax())
+
+    def by_size(self) -> list[int]:
+        """By cost, then by number of weights, then in the order given."""
+        weights = [sum(p.numel() for p in candidate.parameters()) for candidate in self.candidates]
+        return sorted(range(len(weights)), key=lambda index: (self.costs[index] if self.costs else 0, weights[index]))
+
+    def reset_parameters(self) -> None:
+        """Makes all candidates equally likely, as after `to_empty`."""
+        nn.init.zeros_(self.logits)
 
     @internals.eager_frame
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,8 @@
 """Brings rank 0's stream to the other ranks through the process group's store, and compares what ranks hold."""
 
-import os
+import json
+import time
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -13,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from .errors import OutOfStepError, who_has_what
-from .stream import Stream
+from .stream import Position, Stream
 from .tensors import digest
 
 T = TypeVar("T")
@@ -21,6 +23,7 @@ PATIENCE = timedelta(seconds=120)
 _BRIEF = timedelta(seconds=5)
 _uses: Counter[str] = Counter()
 _local = ContextVar("local", default=False)
+_starts: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, int]] = weakref.WeakKeyDictionary()
 
 
 def several_ranks(group: dist.ProcessGroup | None = None) -> bool:
@@ -44,9 +47,40 @@ def next_key(name: str) -> str:
     return f"{name}/{_uses[name]}"
 
 
-def store_key(key: str) -> str:
-    """`key` within this attempt of the job: the launcher's store outlives a restart."""
-    return f"router/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{key}"
+def _store() -> dist.Store:
+    world: Any = dist.group.WORLD
+    return world.get_group_store()
+
+
+def start_of(writer: int) -> int:
+    """How many times rank `writer` has started, which keeps its keys apart from those of earlier attempts.
+
+    The launcher's store outlives a restart, and its restart count differs between nodes. So each rank counts its own
+    starts in the store. A reader notes the count that it sees, and after its own restart asks for a higher one.
+    """
+    world: Any = dist.group.WORLD
+    known, store, counter = _starts.setdefault(world, {}), _store(), f"router/starts/{writer}"
+    if writer == dist.get_rank():
+        return known.get(writer) or known.setdefault(writer, store.add(counter, 1))
+    seen = f"{counter}/seen by/{dist.get_rank()}"
+    least = known.get(writer) or known.setdefault(writer, store.add(seen, 0) + 1)
+    store.set(seen, str(count := store.add(counter, 0)))
+    return max(count, least)
+
+
+def write(key: str, streams: Sequence[Stream]) -> None:
+    """Leaves the streams' positions in the store."""
+    _store().set(f"router/{start_of(dist.get_rank())}/{key}", json.dumps([stream.position() for stream in streams]))
+
+
+def read(key: str, writer: int, patience: timedelta) -> list[Position] | None:
+    """What rank `writer` wrote in this attempt of the job. None if it does not come in time."""
+    deadline, pause = time.monotonic() + patience.total_seconds(), 0.002
+    while not _store().check([address := f"router/{start_of(writer)}/{key}"]):
+        if time.monotonic() >= deadline:
+            return None
+        time.sleep(pause := min(2 * pause, 0.5))
+    return [tuple(position) for position in json.loads(_store().get(address))]
 
 
 @contextmanager
@@ -70,38 +104,32 @@ class Mailbox:
         self.settled = not layout or (group is not None and not member)
         self._waited = False
 
-    def _address(self) -> tuple[dist.Store, str, int]:
-        world: Any = dist.group.WORLD
-        return world.get_group_store(), store_key(self._key), self._ranks[0] if self._ranks else 0
+    @property
+    def _first(self) -> int:
+        return self._ranks[0] if self._ranks else 0
 
     def post(self, stream: Stream) -> None:
-        if several_ranks():
-            store, key, first = self._address()
-            if dist.get_rank() == first:
-                store.set(key, "{} {}".format(*stream.get()))
+        if several_ranks() and dist.get_rank() == self._first:
+            write(self._key, [stream])
 
     def collect(self, stream: Stream, must: bool) -> None:
         """Takes the first rank's stream. Without `must`, a rank that hears nothing soon keeps its own for now."""
         if self.settled or not several_ranks():
             return
-        store, key, first = self._address()
-        if dist.get_rank() == first:
+        if dist.get_rank() == (first := self._first):
             self.post(stream)
         else:
-            if not must and self._waited and not store.check([key]):
-                return
+            found = read(self._key, first, PATIENCE if must else _BRIEF * (not self._waited))
             self._waited = True
-            try:
-                store.wait([key], PATIENCE if must else _BRIEF)
-            except RuntimeError:
-                if not must:
-                    return
+            if found is None and must:
                 raise OutOfStepError(
                     f"rank {dist.get_rank()} waited {PATIENCE.total_seconds():g} s for rank {first}'s seed. Either "
                     f"rank {first} built other gates or attached fewer such models, or it does not train this one: "
                     "then say which ranks do, with router.attach(model, group=...)."
-                ) from None
-            stream.set(*map(int, store.get(key).split()))
+                )
+            if found is None:
+                return
+            stream.set(*found[0])
         self.settled = True
 
 

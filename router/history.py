@@ -18,6 +18,9 @@ class History(Generic[T]):
         self._outer: tuple[int, T] | None = None
         self._entries: set[tuple[int, int | None, int, str]] = set()
 
+    def __bool__(self) -> bool:
+        return bool(self._forwards)
+
     def add(self, forward: T) -> None:
         # A reentrant checkpoint around the whole forward made its node before the forward began.
         first_node = self._last_node if internals.in_function_forward() else internals.next_node_number()

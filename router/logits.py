@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -26,38 +26,57 @@ def _on_step(method: Callable[..., None], optimizer: Optimizer, *_: object) -> N
 
 def _stamp(logits: Tensor) -> object:
     """A key that changes with the values. On an accelerator it misses writes through `.data` and fused steps."""
-    return raw_bytes(logits) if logits.is_cpu else (logits.data_ptr(), internals.version(logits))
+    if logits.is_cpu:
+        return raw_bytes(logits)
+    return object() if logits.is_inference() else (logits.data_ptr(), internals.version(logits))
+
+
+def _require_one_each(choice: BaseChoice) -> None:
+    count, logits, costs = len(choice.candidates), choice.logits.numel(), choice.costs
+    if logits != count or (costs is not None and len(costs) != count):
+        raise ValueError(
+            f"{choice.path!r} has {count} candidates, {logits} logits and {len(costs or ()) or 'no'} costs. After "
+            "adding or removing a candidate, assign `logits` and `costs` to match, and call router.attach(model) again."
+        )
+
+
+def _read(choices: list[BaseChoice]) -> dict[int, list[float]]:
+    """All the probabilities, with one wait for the device. Logits on the meta device count as equal."""
+    tensors = [choice.logits.detach() for choice in choices if not choice.logits.is_meta]
+    values = iter(torch.cat([tensor.to(tensors[0].device) for tensor in tensors]).tolist() if tensors else ())
+    rows = {}
+    for choice in choices:
+        row = [0.0 if choice.logits.is_meta else next(values) for _ in choice.candidates]
+        if not math.isfinite(max(row)) or any(map(math.isnan, row)):
+            raise FloatingPointError(f"no route can be drawn: the logits of {choice.path!r} are {row}")
+        rows[choice.index] = softmax(row)
+    return rows
 
 
 class HostLogits:
     """The host's copy of the probabilities, and the two-path shifts that the next optimizer step owes."""
 
-    def __init__(self, choices: list[BaseChoice]) -> None:
+    def __init__(self, choices: Iterable[BaseChoice]) -> None:
         self._choices = choices
-        self._stamps: list[object] | None = None
-        self._probabilities: dict[int, list[float]] = {}
+        self._copy: tuple[list[object], dict[int, list[float]]] | None = None  # One value, for other threads' sake.
         self._pairs: dict[int, tuple[set[int], Tensor]] = {}
         self.has_optimizer = False
         self._outermost: int | None = None  # The id of the optimizer whose step is running.
 
     def probabilities(self) -> dict[int, list[float]]:
         """Each choice's probabilities, by gate index."""
-        tensors = [choice.logits for choice in self._choices]
-        stamps = [_stamp(tensor) for tensor in tensors]
-        if tensors and stamps != self._stamps:
-            values = torch.cat([tensor.detach().to(tensors[0].device) for tensor in tensors]).tolist()
-            start = 0
-            for choice in self._choices:
-                row, start = values[start : start + choice.num_branches], start + choice.num_branches
-                if not math.isfinite(max(row)) or any(map(math.isnan, row)):
-                    raise FloatingPointError(f"no route can be drawn: the logits of {choice.path!r} are {row}")
-                self._probabilities[choice.index] = softmax(row)
-            self._stamps = stamps
-            self.watch()  # Their gradient may be set by hand, as in REINFORCE.
-        return self._probabilities
+        choices, copy = list(self._choices), self._copy
+        for choice in choices:
+            _require_one_each(choice)
+        stamps = [_stamp(choice.logits) for choice in choices]
+        if copy is None or stamps != copy[0]:
+            self._copy = copy = stamps, _read(choices)
+            if choices:
+                self.watch()  # Their gradient may be set by hand, as in REINFORCE.
+        return copy[1]
 
     def forget(self) -> None:
-        self._stamps = None
+        self._copy = None
 
     def watch(self) -> None:
         """From now on, follows every optimizer's steps."""

@@ -1,19 +1,33 @@
 """Follows a forward through the model: a scope opens around each call, and the outermost one starts the forward."""
 
+import threading
+import warnings
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import torch_internals as internals
-from .engine import FINDERS, LOCAL, Engine, Forward, Frame, engine_of, set_trainable
+from .engine import FINDERS, LOCAL, Engine, Forward, Frame, Mode, engine_of, set_trainable
 from .gate_base import BaseChoice, BaseGate
+from .sampling import draw, undraw
 from .tensors import grad_outputs, replace, tensors_in
 from .tie import anchor
 
+_first_scopes: dict[int, "Scope"] = {}  # By thread: the open scope that is outside all others, of whatever model.
+_COPIED = (
+    "{} was copied or moved into this model after it was attached, so it is missing from the model's route and "
+    "saved stream. Call router.attach(model) again."
+)
+_RECORDED = (
+    "a tracer would fix one random route of this routed model for good, at {!r}. Trace it in eval mode, or choose the "
+    "route: `with model.router.replay(route):`. For a zoo model's feature maps, use features_only=True."
+)
+
 
 class Scope(Frame):
-    """The context manager that keeps a `Frame` on its engine's stack. A gate's scope needs only the gate."""
+    """The context manager that keeps a `Frame` on its thread's stack. A gate's scope needs only the gate."""
 
     @internals.eager
     def __init__(
@@ -23,21 +37,50 @@ class Scope(Frame):
         self.engine = engine = engine or engine_of(module)
         if engine is None:
             return
+        self.thread = engine.thread
         if repeats is not None:
             self.forward, self.is_recompute = repeats, True
-        elif engine.frames:
-            self.forward, self.is_recompute = engine.frames[-1].forward, engine.frames[-1].is_recompute
+        elif self.thread.frames:
+            self.forward, self.is_recompute = self.thread.frames[-1].forward, self.thread.frames[-1].is_recompute
         elif internals.in_backward():
-            self.forward, self.is_recompute = engine.history.recomputed(), True
+            history = engine.backward_history()
+            self.forward, self.is_recompute = history.recomputed(), True
             self.outermost = id(module) in self.forward.entered
             if self.outermost and method:
-                engine.history.enter_once(id(module), method)
+                history.enter_once(id(module), method)
+        elif (shared := self._forward_of_another_thread(engine)) is not None:
+            self.forward = shared
         else:
             self._begin(engine)
 
+    def _forward_of_another_thread(self, engine: Engine) -> Forward | None:
+        """A forward may hand parts of the model to other threads, where gradients are on by default."""
+        others = [state for state in list(engine.threads.values()) if state is not self.thread]
+        if not self.method and torch.is_grad_enabled():
+            for frame in (frame for state in others for frame in state.frames[:1]):
+                return frame.forward
+        if others and self.thread.mode == Mode() and any(state.mode != Mode() for state in others):
+            warnings.warn("another thread's router.replay or phase block does not apply to this forward", stacklevel=1)
+        return None
+
+    def _refuse_if_copied(self, engine: Engine) -> None:
+        """A copy of a part has an engine of its own, with the same seed, which no `model.router` saves or steers."""
+        outer = _first_scopes.get(threading.get_ident())
+        if outer is None or outer.engine is None or (engine.nested_in and engine.nested_in() is outer.engine):
+            return
+        if any(gate.training for gate in internals.modules_of([self.module]) if isinstance(gate, BaseGate)):
+            names = {module: name for name, module in outer.module.named_modules()}
+            routers = [vars(module).get("router") for module in names]
+            owners = [router for router in routers if getattr(router, "_owns_stream", False)]
+            if self.module in names and all(getattr(router, "_engine", None) is not engine for router in owners):
+                raise RuntimeError(_COPIED.format(repr(names[self.module])))
+            engine.nested_in = weakref.ref(outer.engine)
+
     def _begin(self, engine: Engine) -> None:
-        engine.unfreeze()  # In case a backward raised.
-        grad, mode = torch.is_grad_enabled() or internals.in_function_forward(), engine.mode
+        self._refuse_if_copied(engine)
+        grad, mode = torch.is_grad_enabled() or internals.in_function_forward(), self.thread.mode
+        if grad:
+            engine.unfreeze()  # In case a backward raised.
         backend = next(filter(None, (find(engine, self.module) for find in FINDERS)), LOCAL) if grad else LOCAL
         if grad and not mode.trains_weights and not self.method:
             raise RuntimeError(
@@ -45,7 +88,7 @@ class Scope(Frame):
                 "of its parts. Call router.attach on the module that you call."
             )
         # Called part by part, as by a feature extractor, a forward lasts until a part comes round again.
-        forward = None if self.method else engine.piecewise.get(grad)
+        forward = None if self.method else self.thread.piecewise.get(grad)
         if (
             forward is None
             or id(self.module) in forward.entered
@@ -53,11 +96,11 @@ class Scope(Frame):
         ):
             forward = Forward(mode, grad, self.module.training, backend)
             if grad:
-                engine.history.add(forward)
+                self.thread.history.add(forward)
         if self.method:
-            engine.piecewise.pop(grad, None)
+            self.thread.piecewise.pop(grad, None)
         else:
-            engine.piecewise[grad] = forward
+            self.thread.piecewise[grad] = forward
         forward.entered.add(id(self.module))
         self.forward, self.outermost = forward, True
         if grad:
@@ -71,16 +114,22 @@ class Scope(Frame):
         if self.engine is not None:
             if self.outermost and self.forward.grad and not self.forward.mode.trains_weights:
                 self.frozen = self.engine.freeze(self.module)
-            self.engine.frames.append(self)
+            self.thread.frames.append(self)
+            _first_scopes.setdefault(threading.get_ident(), self)
         return self
 
     @internals.eager
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self.engine is not None:
-            self.engine.frames.pop()
+            self.thread.frames.pop()
+            if _first_scopes.get(threading.get_ident()) is self:
+                del _first_scopes[threading.get_ident()]
             set_trainable(self.frozen, True)
             if self.outermost and self.forward.grad and not self.is_recompute:
-                self.engine.history.mark_end()
+                self.thread.history.mark_end()
+                if error is not None:
+                    undraw(self.engine, self.forward, error)
+                    self.forward.backend.abort(self.engine)
                 self.forward.backend.end(self.engine)
 
     @internals.eager
@@ -89,6 +138,7 @@ class Scope(Frame):
 
         Their nodes also unfreeze the weights as the backward leaves this forward: an earlier one may train them.
         """
+        self.inputs = inputs
         if (engine := self.engine) is None or not self.frozen or not torch.is_grad_enabled():
             return inputs
         floats = [tensor for tensor in tensors_in(inputs) if tensor.is_floating_point()]
@@ -101,10 +151,15 @@ class Scope(Frame):
             if gate.training:
                 raise RuntimeError(f"this {type(gate).__name__} has no router: call router.attach(model) first")
             return gate.likeliest()
-        forward = self.forward
-        branch = (forward.route or self.engine.draw(forward))[gate.index]
+        forward, self.inputs = self.forward, inputs
+        if gate.training and self.engine.gates[gate.index] is not gate:
+            raise RuntimeError(_COPIED.format(f"a second {gate.path!r}"))
+        drawn = gate.training and gate.index not in forward.mode.replayed
+        if drawn and internals.is_recording() and (gate.learns or max(gate.probabilities()) < 1):
+            raise RuntimeError(_RECORDED.format(gate.path))
+        branch = (forward.route or draw(self.engine, forward))[gate.index]
         if forward.grad:
-            self.taken.append((gate, branch, inputs))
+            self.taken.append((gate, branch))
             if not self.is_recompute:
                 forward.taken.append(gate)
         return branch
@@ -119,18 +174,21 @@ class Scope(Frame):
     @internals.eager
     def finish(self, output: Any) -> Any:
         """What the call returns: `output`, with whatever the backend adds to its graph."""
-        engine, module = self.engine, self.module
+        engine = self.engine
         if engine is None or not (self.taken or self.outermost) or not self.forward.grad:
             return output
-        mode, tensors = self.forward.mode, grad_outputs(output)
-        if not tensors and len(engine.frames) > 1:  # As from a `Gate`: the frame around it has a tensor to tie to.
-            engine.frames[-2].taken += self.taken
+        mode, is_recompute, tensors = self.forward.mode, self.is_recompute, grad_outputs(output)
+        if not tensors and len(self.thread.frames) > 1:  # As from a `Gate`: the frame around it has a tensor.
+            self.thread.frames[-2].taken += self.taken
             return output
         if tensors and not torch.is_grad_enabled():
             return output  # In a reentrant checkpoint, whose recompute ties them.
         if self.outermost:
             set_trainable(self.frozen, True)
+            module, thread = weakref.ref(self.module), self.thread  # Weakly, since a module may keep its output.
             for tensor in tensors:
                 if tensor.grad_fn is not None:
-                    tensor.register_hook(lambda _: engine.begin_backward(mode, module))
+                    tensor.register_hook(
+                        lambda _: engine.begin_backward(mode, module(), None if is_recompute else thread)
+                    )
         return self.forward.backend.finish(engine, self, output, tensors)

@@ -8,12 +8,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-VERSION = 1
-_DIGITS = 31  # Hexadecimal: 1 for the version, 16 for the seed, 14 for the step.
+VERSION = 2
+# Hexadecimal: 1 for the version and 16 for the seed. Then version 1 has 14 for the step, and version 2 has 5 for the
+# samples and 9 for the step. Both have one length, since a distributed checkpoint and an EMA load in place.
+_DIGITS = 31
+Position = tuple[int, int, int]  # The seed, the step, and the routes sampled since that step began.
 
 
 class Stream:
-    """A seed and a step count. A state dict holds them one hexadecimal digit to an element, as `16 * digit + 8`.
+    """A seed and two counts. A state dict holds them one hexadecimal digit to an element, as `16 * digit + 8`.
 
     That survives a cast to half precision, and weight averaging that rounds an element down, as timm's does.
     """
@@ -21,13 +24,16 @@ class Stream:
     def __init__(self, seed: int) -> None:
         self.set(seed % 2**64, 0)
 
-    def set(self, seed: int, step: int) -> None:
-        self._held = seed, step
+    def set(self, seed: int, step: int, samples: int = 0) -> None:
+        self._held, self._asides = (seed, step), {"sample": samples}
         self._cells: array[int] | None = None  # Shared with the last state dict, until the stream moves on.
-        self._asides: dict[str, int] = {}
+
+    def position(self) -> Position:
+        return (*self._held, self._asides.get("sample", 0)) if self._cells is None else _decode(self._cells)
 
     def get(self) -> tuple[int, int]:
-        return self._held if self._cells is None else _decode(self._cells)
+        """The seed and the step, which decide the next training forward's route."""
+        return self.position()[:2]
 
     def advance(self) -> random.Random:
         """The generator for this step's route. Python's is the same on every platform and device."""
@@ -35,32 +41,46 @@ class Stream:
         self.set(seed, step + 1)
         return random.Random(f"{seed} {step}")
 
-    def side_generator(self, purpose: str) -> random.Random:
-        """A fresh generator that moves neither the stream nor the draws for another purpose."""
+    def sample_generator(self) -> random.Random:
+        """A fresh generator for `sample()`. It moves the count of samples, and not the step."""
+        seed, step, samples = self.position()
+        self._held, self._asides["sample"], self._cells = (seed, step), samples + 1, None
+        return random.Random(f"{seed} {step} sample {samples + 1}")
+
+    def side_generator(self) -> random.Random:
+        """A fresh generator for a forward without gradients. It moves nothing that is stored."""
         seed, step = self.get()
-        self._asides[purpose] = count = self._asides.get(purpose, 0) + 1
-        return random.Random(f"{seed} {step} {purpose} {count}")
+        self._asides["no_grad"] = count = self._asides.get("no_grad", 0) + 1
+        return random.Random(f"{seed} {step} no_grad {count}")
 
     def state(self) -> Tensor:
-        """The state dict's entry. It is a view, as a state dict's parameters are: timm's EMA copies into it."""
-        seed, step = self.get()
-        cells = array("q", [16 * int(digit, 16) + 8 for digit in f"{VERSION:x}{seed:016x}{step:014x}"])
-        if cells != self._cells:
+        """The state dict's entry, in version 1 if that can hold it. It is a view: timm's EMA copies into it."""
+        seed, step, samples = self.position()
+        fits = 0 < samples < 16**5 and step < 16**9
+        digits = f"2{seed:016x}{samples:05x}{step:09x}" if fits else f"1{seed:016x}{step:014x}"
+        cells = array("q", [16 * int(digit, 16) + 8 for digit in digits])
+        if cells != self._cells and (fits or not samples):
             self._cells = cells
-        return torch.frombuffer(self._cells, dtype=torch.int64)
+        return torch.frombuffer(self._cells or cells, dtype=torch.int64)
 
     def load(self, state: object) -> None:
         values = state.flatten().tolist() if isinstance(state, Tensor) else []
         if values and VERSION < values[0] // 16 < 16:
             raise ValueError(f"it has format version {values[0] // 16:g}, which needs a newer dynamic-zoo")
-        if len(values) != _DIGITS or not all(0 <= value < 256 for value in values) or values[0] // 16 != VERSION:
-            raise ValueError("it is damaged; router.strip(state_dict) drops it")
+        if (
+            len(values) != _DIGITS
+            or not all(0 <= value < 256 for value in values)
+            or not 0 < values[0] // 16 <= VERSION
+        ):
+            raise ValueError("it is damaged, or needs a newer dynamic-zoo; router.strip(state_dict) drops it")
         self.set(*_decode(values))
 
 
-def _decode(cells: Sequence[float]) -> tuple[int, int]:
+def _decode(cells: Sequence[float]) -> Position:
     digits = "".join(f"{int(cell // 16):x}" for cell in cells)
-    return int(digits[1:17], 16), int(digits[17:], 16)
+    if digits[0] == "1":
+        return int(digits[1:17], 16), int(digits[17:], 16), 0
+    return int(digits[1:17], 16), int(digits[22:], 16), int(digits[17:22], 16)
 
 
 def softmax(logits: Sequence[float]) -> list[float]:

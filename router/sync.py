@@ -9,7 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .engine import Engine, engines_of
 from .errors import OutOfStepError, name_ranks
-from .handshake import Mailbox, gather, next_key, ranks_of, require_same, several_ranks, store_key
+from .handshake import PATIENCE, Mailbox, gather, next_key, ranks_of, read, require_same, several_ranks, start_of, write
+from .stream import Position
 from .tensors import digest, raw_bytes
 
 
@@ -46,7 +47,7 @@ def verify(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
     parameters = dict(model.named_parameters())
     layout = [line for engine in engines for line in engine.layout()] + shapes(model)
     sums = [digest(raw_bytes(parameter)) for parameter in parameters.values()]
-    streams = [(engine.stream.get(), engine.mailbox.settled) for engine in engines]
+    streams = [(engine.stream.position(), engine.mailbox.settled) for engine in engines]
     device = _device(group, parameters.values())
     layouts, all_sums, all_streams = zip(*gather((layout, sums, streams), group, device), strict=True)
     require_same(layouts, group, "the ranks built different models")
@@ -58,7 +59,7 @@ def verify(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
         if any(settled for _, settled in states):
             # A rank that has yet to draw will take the first rank's stream.
             held = [stream if settled else states[0][0] for stream, settled in states]
-            lines = [[f"seed {seed} at step {step}"] for seed, step in held]
+            lines = [[f"seed {seed} at step {step}"] for seed, step, _ in held]
             require_same(lines, group, "the ranks' route streams (router.stream) differ")
         adopt([engine], [states[0][0]])
 
@@ -75,14 +76,17 @@ def agree(engines: list[Engine], group: dist.ProcessGroup, device: torch.device,
             engine.mailbox.settled = True
         return
     layout = [line for engine in engines for line in engine.layout()]
-    answers = gather((layout, [engine.stream.get() for engine in engines]), group, device)
+    first = ranks_of(group)[0]
+    start_of(first)  # The first rank counts its start before the gather, and the others note it after.
+    answers = gather((layout, [engine.stream.position() for engine in engines]), group, device)
+    start_of(first)
     require_same([layout for layout, _ in answers], group, "the ranks built different gates")
     adopt(engines, answers[0][1])
 
 
-def adopt(engines: list[Engine], streams: list[tuple[int, int]]) -> None:
+def adopt(engines: list[Engine], streams: list[Position]) -> None:
     for engine, stream in zip(engines, streams, strict=True):
-        if engine.stream.get() != stream or not engine.mailbox.settled:
+        if engine.stream.position() != stream or not engine.mailbox.settled:
             engine.stream.set(*stream)
         engine.mailbox.settled = True
         engine.logits.forget()
@@ -92,8 +96,9 @@ def share_after_join(ddp: DistributedDataParallel, source: int) -> None:
     """Gives all ranks the streams of the rank whose weights they took: those that joined made fewer forwards."""
     engines, group = engines_of(ddp.module), ddp.process_group
     # Through the store: under stock DDP, a rank that had no input at all never met the router, and is not here.
-    store, key = group.get_group_store(), store_key(next_key(f"joined/{digest(ranks_of(group))}"))
-    if dist.get_rank(group) == source:
-        store.set(key, " ".join("{},{}".format(*engine.stream.get()) for engine in engines))
-    pairs = [entry.split(b",") for entry in store.get(key).split()]
-    adopt(engines, [(int(seed), int(step)) for seed, step in pairs])
+    key, writer = next_key(f"joined/{digest(ranks_of(group))}"), ranks_of(group)[source]
+    if dist.get_rank() == writer:
+        write(key, [engine.stream for engine in engines])
+    if (streams := read(key, writer, PATIENCE)) is None:
+        raise OutOfStepError(f"rank {writer}, the last to join, did not send its route streams")
+    adopt(engines, streams)

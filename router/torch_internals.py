@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from .references import BoundMethod
 
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -108,8 +109,15 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def version(tensor: Tensor) -> int:
-    """Counts in-place changes without reading the device."""
+    """Counts in-place changes without reading the device. A tensor made under `inference_mode` has no count."""
     return tensor._version
+
+
+def is_recording() -> bool:
+    """Whether FX, `make_fx`, TorchScript or a CUDA graph is recording the operations that run, to repeat them."""
+    if torch.fx._symbolic_trace.is_fx_symbolic_tracing() or _C._is_tracing():
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 # Loops over hundreds of tensors in each step: these run in C++, or skip building every tensor's name.
@@ -179,16 +187,40 @@ def is_reducing(ddp: DistributedDataParallel) -> bool:
     return False
 
 
-def finish_first_step(ddp: DistributedDataParallel) -> None:
-    """Averages the first step of `static_graph`, if the node on the wrapper's output that should has not run.
+def reduced_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
+    """The parameters that DDP averages: those that trained when it was made. The order is the same on all ranks."""
+    try:
+        buckets = ddp.reducer._get_zeros_like_grad_buckets() if hasattr(ddp, "reducer") else []
+    except RuntimeError:  # It cannot show a sparse bucket. Those that train now are the best guess.
+        return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
+    return [parameter for bucket in buckets for parameter in bucket.parameters()]
 
-    DDP puts none into a dataclass or a dict subclass, and a backward inside the forward comes too early for it.
+
+def comm_hooks(ddp: DistributedDataParallel) -> list[tuple[Callable[..., Any], object]]:
+    """The registered communication hooks, each with its state."""
+    return ddp._comm_hooks
+
+
+def take_over_first_step(ddp: DistributedDataParallel) -> bool:
+    """Whether the first step of `static_graph` is still to come. If so, `finish_first_step` must average it.
+
+    DDP would do that from a node on the wrapper's output. But that node also runs for `autograd.grad`, asserts under
+    `no_sync`, and is missing from a dataclass, from a copy of a used wrapper, and from a backward inside the forward.
     """
-    if ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued:
-        ddp._static_graph_delay_allreduce_enqueued = True
-        cast(Any, ddp.reducer)._delay_all_reduce()
-        if active_ddp() is ddp:
-            ddp.reducer = cast(Any, _FinishedReducer(ddp))
+    if not ddp.static_graph or not hasattr(ddp, "reducer"):
+        return False
+    # Any true value keeps DDP out. Ours, met again, marks a copy of the wrapper, whose reducer is new.
+    started, vars(ddp)["_static_graph_delay_allreduce_enqueued"] = ddp._static_graph_delay_allreduce_enqueued, "router"
+    return started is not True
+
+
+def finish_first_step(ddp: DistributedDataParallel, arm: bool = False) -> None:
+    """Averages the gradients of the first step of `static_graph`. With `arm`, even if its forward was not to sync."""
+    if arm:
+        ddp.reducer.prepare_for_backward([])
+    cast(Any, ddp.reducer)._delay_all_reduce()
+    if active_ddp() is ddp:
+        ddp.reducer = cast(Any, _FinishedReducer(ddp))
 
 
 class _FinishedReducer:
@@ -210,7 +242,7 @@ def _copy_then(ddp: DistributedDataParallel, then: Callable[[Any, int], None], i
 
 def after_join(ddp: DistributedDataParallel, then: Callable[[Any, int], None]) -> None:
     """Calls `then(ddp, rank)` each time `join` has ended by copying the weights of the last `rank` to all."""
-    vars(ddp)["_sync_final_model"] = partial(_copy_then, ddp, then)
+    vars(ddp)["_sync_final_model"] = BoundMethod(_copy_then, ddp, then)
 
 
 class BareDDP(DistributedDataParallel):

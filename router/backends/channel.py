@@ -1,7 +1,9 @@
 """Small messages between the ranks' hosts, on a gloo group of their own: no device waits for them."""
 
+import os
 import secrets
 import time
+import weakref
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -14,21 +16,27 @@ from ..errors import OutOfStepError, name_ranks
 from ..handshake import gather, ranks_of
 
 _LATE = timedelta(seconds=1)
+_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+_inherited: list[object] = []
 
 
 class Channel:
     """The gloo group of one wrapper, whose only collective is an asynchronous maximum."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta, connect: timedelta | None = None
+    ) -> None:
+        """Collective. `timeout` limits the wait for a message, and `connect` that for the connections."""
         self.rank, self.ranks, self.timeout = dist.get_rank(group), ranks_of(group), timeout
         # Not `new_group`, which ranks outside `group` would have to call too.
         name = gather(secrets.token_hex(8), group, device)[0]
         self.store = dist.PrefixStore(f"router/{name}", group.get_group_store())
-        self._gloo: Any = dist.ProcessGroupGloo(self.store, self.rank, len(self.ranks), timeout + 5 * _LATE)
+        self._gloo: Any = dist.ProcessGroupGloo(self.store, self.rank, len(self.ranks), connect or timeout + 5 * _LATE)
         self._options = dist.AllreduceOptions()
-        self._options.reduceOp = dist.ReduceOp.MAX
+        self._options.reduceOp, self._options.timeout = dist.ReduceOp.MAX, timeout + 5 * _LATE
         self._sent = 0
         self._last: dist.Work | None = None
+        _channels.add(self)
 
     def send(self, values: Tensor) -> "Message":
         """Starts taking the maximum of `values` over the ranks."""
@@ -41,6 +49,17 @@ class Channel:
         if self._last is not None:
             with suppress(RuntimeError):
                 self._last.wait(2 * _LATE)
+
+
+def _after_fork() -> None:
+    """Keeps a child, such as a loader's worker, from ever freeing a gloo group: it would join threads that it lacks."""
+    for channel in list(_channels):
+        _inherited.append((channel, channel._last))
+        channel._last = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Message:

@@ -1,8 +1,15 @@
-"""The backend for stock DDP, which needs a gradient for every parameter in every step."""
+"""The backend for stock DDP, which needs a gradient for every parameter in every step.
+
+Idle branches are tied to the output, so they report at once. Any other parameter that a backward missed reports when
+it ends. DDP averages zeros for both kinds, and those are taken back afterwards.
+"""
 
 from __future__ import annotations
 
 import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,14 +18,18 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_internals as internals
-from ..engine import Backend, Engine, Frame, register_backend
-from ..errors import OutOfStepError
+from ..engine import Backend, Engine, Forward, Frame, register_backend
 from ..gate_base import BaseGate
+from ..handshake import several_ranks
+from ..references import WeakList
 from ..sync import agree, share_after_join
+from ..tensors import tensors_in
 from ..tie import Grads, anchor, is_inert, tie
+from .proxies import use_proxies
+from .step_check import StepCheck, header_row, not_averaged
+from .stock_reducer import StockReducer
 
 _backends: weakref.WeakKeyDictionary[DistributedDataParallel, StockDDPBackend] = weakref.WeakKeyDictionary()
-_SUSPECT_STEPS = 100
 _SECOND_BACKWARD = (
     "stock DDP averages only the first backward after a forward, so this one would leave the ranks with different "
     "gradients. Sum the losses and call backward once, alternate forward and backward, or use router.distribute(model)."
@@ -29,8 +40,8 @@ _COST_ALONE = (
 )
 _UNFINISHED = (
     "static_graph did not average this backward: a parameter got fewer gradients than in the first step. Either a "
-    "layer is skipped without a gate, or a weight serves several reentrant checkpoints or forwards. Add a gate, use "
-    "the other kind of checkpoint, or use router.distribute(model)."
+    "layer outside the routed model is skipped, or a weight serves several reentrant checkpoints or forwards. Attach "
+    "the whole model, use the other kind of checkpoint, or use router.distribute(model)."
 )
 
 
@@ -41,58 +52,80 @@ def _find(*_: object) -> StockDDPBackend | None:
     return _backends.get(ddp) or _backends.setdefault(ddp, StockDDPBackend(ddp))
 
 
+@dataclass
+class _Call:
+    """What the node on a routed call's outputs knows of it."""
+
+    module: weakref.ref[nn.Module]
+    logits: Sequence[Tensor]
+    tied: list[Tensor]
+    reductions: int  # How many had finished when it was made.
+    inert: list[bool]  # For each output, whether it surely reaches no weight.
+    extra: list[Tensor]  # Gradients for the first of the tied tensors.
+
+
+@dataclass
+class _Pass:
+    """What one backward pass has met so far."""
+
+    calls: list[_Call] = field(default_factory=list)
+    is_full: bool = False  # A plain `backward()`, with no `inputs`.
+    is_late: bool = False  # DDP has already averaged a backward of its forward.
+    outside_cost: bool = False
+
+
 class StockDDPBackend(Backend):
-    """Ties idle parameters to the output, so that DDP sees them, and takes their zero gradients back afterwards."""
+    """The router's state for one stock wrapper, which it holds weakly."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        self._ddp = weakref.ref(ddp)
-        self._streams: weakref.WeakKeyDictionary[Engine, tuple[int, int]] = weakref.WeakKeyDictionary()
-        self._zeroed: dict[int, Tensor] = {}
-        # By gate and branch. They last, since DDP itself forbids changing the parameters that it wraps.
-        self._idle: dict[tuple[nn.Module, int], list[Tensor]] = {}
-        self._scheduled = self._armed = self._output_ignored = False
-        self._reductions = self._suspect = 0
-        self._looks_for_unused = ddp.find_unused_parameters
-        self._fills_zeros = self._tie_ran = self._outside_cost_ran = False
+        self._ddp, self._reducer = weakref.ref(ddp), StockReducer(ddp, self._on_gradient)
+        self._engines: WeakList[Engine] = WeakList()
+        self._idle: weakref.WeakKeyDictionary[BaseGate, dict[int, list[Tensor]]] = weakref.WeakKeyDictionary()
+        self._forwards: deque[Forward] = deque(maxlen=256)  # Since the last reduction.
+        self._check: StepCheck | None = None
+        self._pass: _Pass | None = None
+        self._armed = self._was_armed = False  # Whether DDP will average the next backward.
+        self._connected = not several_ranks(ddp.process_group)
+        self._departed = False  # Whether gradients that the routes call for have failed to come.
+        self._reductions = 0
         internals.after_join(ddp, share_after_join)
+        weakref.finalize(ddp, self._close)
 
-    def _fill_zeros(self, ddp: DistributedDataParallel) -> None:
-        self._fills_zeros = True
-        embeddings = (m for m in ddp.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        sparse = {id(module.weight) for module in embeddings if module.sparse}
-        handles = [
-            p.register_hook(partial(self._on_gradient, weakref.ref(p), id(p) in sparse))
-            for p in ddp.parameters()
-            if p.requires_grad
-        ]
-        weakref.finalize(ddp, lambda: [handle.remove() for handle in handles])
+    def _close(self) -> None:
+        """Lets go of everything: the forwards in an engine's history keep this object."""
+        self._reducer.close()
+        if self._check is not None:
+            self._check.channel.drain()
+        self._check = self._pass = None
+        self._forwards.clear()
+        self._idle.clear()
 
     def begin(self, engine: Engine, frame: Frame) -> None:
         ddp = self._ddp()
         assert ddp is not None
-        # With `find_unused_parameters`, DDP itself leaves alone what got no gradient on any rank. But under `join`,
-        # a rank that has run out of inputs keeps reporting the parameters of its last step as used.
-        if not self._fills_zeros and (ddp.static_graph or not ddp.find_unused_parameters or internals.joining(ddp)):
-            self._fill_zeros(ddp)
-        if self._scheduled:  # The last backward raised.
-            self._take_back()
-        if engine not in self._streams:
-            engine.backend = weakref.ref(self)
-            if any(gate.training for gate in engine.gates):
-                agree([engine], ddp.process_group, ddp.device, by_store=internals.joining(ddp))
-                self._streams[engine] = engine.stream.get()
-        elif self._streams[engine] != engine.stream.get():
-            self._suspect = _SUSPECT_STEPS  # Moved outside DDP, perhaps on this rank alone.
-        self._armed |= ddp.require_backward_grad_sync
+        self._reducer.begin(ddp)
+        if self._pass is not None:  # The last backward raised.
+            self._end_pass()
+        engine.backend = weakref.ref(self)
+        if engine not in self._engines and any(gate.training for gate in engine.gates):
+            agree([engine], ddp.process_group, ddp.device, by_store=internals.joining(ddp))
+            self._engines.append(engine)
+        if not self._connected and self._engines and not internals.joining(ddp):
+            self._connected, self._check = True, StepCheck.connect(ddp, len(self._reducer.parameters))
+        if frame.forward not in self._forwards and any(gate.training for gate in engine.gates):
+            self._forwards.append(frame.forward)
+        self._was_armed, self._armed = self._armed, self._armed or ddp.require_backward_grad_sync
 
-    def end(self, engine: Engine) -> None:
-        if engine in self._streams:
-            self._streams[engine] = engine.stream.get()
+    def abort(self, engine: Engine) -> None:
+        self._armed = self._was_armed
+        if (ddp := self._ddp()) is not None:  # Or a second try would broadcast the buffers again, on this rank alone.
+            ddp.require_forward_param_sync = False
 
     def idle_parameters(self, gate: BaseGate, taken: int) -> list[Tensor]:
-        if (gate, taken) not in self._idle:
-            self._idle[gate, taken] = super().idle_parameters(gate, taken)
-        return self._idle[gate, taken]
+        known = self._idle.setdefault(gate, {})  # They last, since DDP's parameters cannot change.
+        if taken not in known:
+            known[taken] = super().idle_parameters(gate, taken)
+        return known[taken]
 
     def finish(self, engine: Engine, frame: Frame, output: Any, tensors: list[Tensor]) -> Any:
         if not tensors and frame.outermost and not frame.is_recompute:
@@ -104,115 +137,141 @@ class StockDDPBackend(Backend):
         if not tensors or not frame.outermost:
             return tie(output, tensors, idle) if tensors and idle else output
         # One node for all outputs and all logits, so that the graph is the same whatever ran and the loss uses.
-        forward, choices = frame.forward, engine.choices
+        forward, choices = frame.forward, list(engine.choices)
         if not frame.method:
             inside = set(internals.modules_of([frame.module]))
             choices = [choice for choice in choices if choice in inside]
         choices = [choice for choice in choices if choice.logits.requires_grad]
-        logits = [choice.logits for choice in choices]
-        token = None
+        logits, tokens = [choice.logits for choice in choices], []
         if forward.needs_proxies and forward.mode.trains_logits and logits and not frame.is_recompute:
-            forward.proxies = {choice.index: choice.logits.detach().requires_grad_() for choice in choices}
-            token = _CollectProxies.apply(list(forward.proxies.values()), *logits)
-            internals.run_last(token.grad_fn)
-        if not idle and not logits and not tensors[0].requires_grad:
+            tokens = [use_proxies(forward, choices)]
+        if self._reducer.finds_unused:  # All of them, so that DDP declares none unused that may report later.
+            idle += [p for p in internals.parameters_of([frame.module]) if p.requires_grad]
+        idle += [tensor for tensor in tensors_in(frame.inputs) if tensor.requires_grad]  # For the layers before it.
+        if not (idle or logits or tensors[0].requires_grad or self.may_hide_weights(engine, frame)):
             return output
         # A gradient on the token's device keeps its node in that device's queue, behind the recomputes.
-        extra = [] if token is None else [torch.zeros_like(token)]
-        on_backward = partial(self._on_backward, self._reductions, extra, [is_inert(t) for t in tensors])
-        return tie(output, tensors, ([] if token is None else [token]) + logits + idle, on_backward)
-
-    def _on_backward(self, reductions: int, extra: list[Tensor], inert: list[bool], grads: Grads) -> Grads:
-        if internals.backward_accumulates():
-            # A backward inside the wrapper's forward, as in Lightning's manual optimization, arms DDP by itself.
-            if reductions < self._reductions and not self._armed and internals.active_ddp() is not self._ddp():
-                raise RuntimeError(_SECOND_BACKWARD)
-            self._tie_ran = True
-            self._schedule()
-        self._output_ignored |= any(grad is None and not idle for grad, idle in zip(grads, inert, strict=True))
-        return [*grads, *extra]
+        inert, extra = [is_inert(tensor) for tensor in tensors], [torch.zeros_like(token) for token in tokens]
+        tied = [tensor for tensor in idle if tensor.is_leaf] if self._reducer.finds_unused else []
+        call = _Call(weakref.ref(frame.module), logits, tied, self._reductions, inert, extra)
+        return tie(output, tensors, tokens + logits + idle, partial(self._on_outputs, call))
 
     def track_cost(self, cost: Tensor, logits: list[Tensor]) -> Tensor:
         """Watches the cost's backward: DDP averages it only along with the model's output."""
         ddp = self._ddp()
         return anchor(cost, self._on_outside_cost) if ddp is not None and ddp.require_backward_grad_sync else cost
 
-    def _on_outside_cost(self, _: Grads) -> None:
-        if internals.backward_accumulates():
-            self._outside_cost_ran = True
-            self._schedule()
+    def _syncs(self) -> bool:
+        """A backward inside the wrapper's forward, as in Lightning's manual optimization, arms DDP by itself."""
+        ddp = self._ddp()
+        return ddp is not None and (self._armed or (internals.active_ddp() is ddp and ddp.require_backward_grad_sync))
 
-    def _on_gradient(self, reference: weakref.ref[Tensor], sparse: bool, grad: Tensor | None) -> None:
-        parameter = reference()
-        if grad is not None:
-            self._zeroed.pop(id(parameter), None)
-        elif parameter is not None and parameter.grad is None:
-            # Left undefined on the first step, `static_graph` would never average this parameter again.
-            # Later, DDP zeroes its bucket by itself, which saves a tensor and a copy.
-            if sparse or self._looks_for_unused or not self._reductions:
-                zeros = torch.zeros_like(parameter)
-                parameter.grad = zeros.to_sparse(1) if sparse else zeros
-            self._zeroed[id(parameter)] = parameter
-            self._schedule()
-
-    def _schedule(self) -> None:
-        if not self._scheduled:
-            self._scheduled = True
+    def _running(self) -> _Pass:
+        if self._pass is None:
+            self._pass = _Pass()
             internals.after_backward(self._after_backward)
+        return self._pass
+
+    def _on_outputs(self, call: _Call, grads: Grads) -> Grads:
+        running = self._running()
+        running.calls.append(call)
+        running.is_full |= internals.backward_accumulates()
+        running.is_late |= call.reductions < self._reductions and not self._armed and internals.active_ddp() is None
+        if running.is_late and running.is_full:
+            raise RuntimeError(_SECOND_BACKWARD)
+        self._departed |= any(grad is None and not inert for grad, inert in zip(grads, call.inert, strict=True))
+        if torch.is_grad_enabled():  # With `create_graph`, a penalty on this gradient may be a backward of its own.
+            again = partial(self._on_outputs, replace(call, inert=[True], extra=[]))
+            grads = [None if grad is None else anchor(grad, again) for grad in grads]
+        return [*grads, *call.extra]
+
+    def _on_outside_cost(self, _: Grads) -> None:
+        self._running().outside_cost |= internals.backward_accumulates()
+
+    def _on_gradient(self, index: int, grads: Grads) -> None:
+        running = self._running()
+        if running.is_late:
+            raise RuntimeError(_SECOND_BACKWARD)
+        if not self._reducer.reported and self._syncs():
+            self._send_header()
+        self._reducer.report(index, grads[0] is not None, routed=bool(running.calls))
+
+    def _checker(self) -> StepCheck | None:
+        """None under `join`, where a rank that has run out of inputs sends nothing."""
+        return None if (ddp := self._ddp()) is None or internals.joining(ddp) else self._check
+
+    def _send_header(self) -> None:
+        if (check := self._checker()) is not None and not check.is_open and (ddp := self._ddp()) is not None:
+            drawn = [(f.route, f.mode.phase or "weights", f.pairs) for f in self._forwards if f.drawn_at]
+            routes = None if self._reducer.finds_unused else drawn  # There, ranks may replay different routes.
+            row = header_row([engine.stream.get() for engine in self._engines], routes, 0)
+            check.send_header(row, self._reducer.stray(ddp))
 
     def _after_backward(self) -> None:
-        if self._outside_cost_ran and not self._tie_ran:
-            self._take_back()
-            raise RuntimeError(_COST_ALONE)
-        if self._armed and (ddp := self._ddp()) is not None:
-            internals.finish_first_step(ddp)
-            if internals.is_reducing(ddp):
-                if ddp.static_graph:  # DDP would say so only after the optimizer has used these gradients.
-                    raise RuntimeError(_UNFINISHED)
-                self._scheduled = False  # Another backward may bring the rest.
-                return
-        self._reductions += self._armed
-        # Reading the averaged zeros waits for the device, so it takes a reason.
-        self._zeroed = {key: p for key, p in self._zeroed.items() if p.grad is not None}
-        if self._armed and self._zeroed and (self._output_ignored or self._suspect):
-            grads = [p.grad for p in self._zeroed.values() if p.grad is not None]
-            used = torch.stack([(g.to_dense() if g.is_sparse else g).any().to(grads[0].device) for g in grads]).tolist()
-            if any(used) and self._suspect and not self._output_ignored:
-                raise OutOfStepError(
-                    f"rank {torch.distributed.get_rank()} skipped a branch that another rank ran. Its stream moved "
-                    "outside DDP: by a training forward with gradients on the inner model, or by loading a state."
-                )
-            # Another rank's loss used the output that this one ignored.
-            self._zeroed = {key: p for (key, p), keep in zip(self._zeroed.items(), used, strict=True) if not keep}
-        self._suspect = max(0, self._suspect - 1)
-        self._output_ignored &= not self._armed  # It counts until the window's gradients are averaged.
-        self._armed = False
-        self._take_back()
+        running, ddp, waiting = self._pass, self._ddp(), False
+        try:
+            if running is not None and running.outside_cost and not running.is_full:
+                raise RuntimeError(_COST_ALONE)
+            if running is not None and ddp is not None and (self._reducer.reported or _should_train(running)):
+                waiting = not self._complete(ddp, running)
+        finally:
+            self._pass = None
+            if not waiting:
+                self._end_pass()
 
-    def _take_back(self) -> None:
-        for parameter in self._zeroed.values():
-            parameter.grad = None
-        self._zeroed = {}
-        self._scheduled = self._tie_ran = self._outside_cost_ran = False
+    def _missed(self, ddp: DistributedDataParallel, running: _Pass) -> list[int]:
+        """The parameters of the routed calls that this backward reached, if they have yet to report."""
+        reducer = self._reducer
+        if len(reducer.reported) == len(reducer.parameters) or not running.calls:
+            return []
+        logits = reducer.unreported(logits for call in running.calls for logits in call.logits)
+        if logits and not running.is_full and not ddp.static_graph:
+            return []  # As with `backward(inputs=weights)`, which one for the logits may follow.
+        if reducer.finds_unused:
+            return sorted(reducer.unreported(p for call in running.calls for p in (*call.logits, *call.tied)))
+        elsewhere = reducer.unreported(internals.parameters_of([ddp.module])) - reducer.unreported(_weights(running))
+        return sorted(reducer.unreported(reducer.parameters) - elsewhere)  # With those that have left the model.
+
+    def _complete(self, ddp: DistributedDataParallel, running: _Pass) -> bool:
+        """Brings DDP's reduction to its end, and checks it. False if another backward may bring the rest."""
+        reducer, check, missed = self._reducer, self._checker(), self._missed(ddp, running)
+        self._departed |= bool(missed)
+        if not self._syncs():
+            if reducer.is_first_step and running.calls:
+                reducer.report_unused(missed)
+                reducer.finish_first_step(ddp, keep_gradients=True)
+            return True
+        self._send_header()
+        if check is not None and missed and len(reducer.reported) + len(missed) == len(reducer.parameters):
+            check.send_trailer(reducer.lacking(missed), will_read=True)  # Ahead of the gradients that it waits with.
+        reducer.report_unused(missed)
+        reducer.finish_first_step(ddp, keep_gradients=False)
+        if internals.is_reducing(ddp):
+            if ddp.static_graph:  # DDP would say so only after the optimizer has used these gradients.
+                raise RuntimeError(_UNFINISHED)
+            return False
+        departed, self._departed, self._armed = self._departed, False, False
+        self._reductions += 1
+        self._forwards.clear()
+        if check is not None:
+            check.send_trailer(reducer.zeroed, will_read=departed)
+            reducer.zeroed -= check.finish(read_trailer=departed and bool(reducer.zeroed))
+        elif several_ranks(ddp.process_group):
+            if stray := reducer.stray(ddp):
+                raise not_averaged(stray)
+            if departed:  # Reading the averaged zeros waits for the device, so it takes a reason.
+                reducer.zeroed -= reducer.nonzero()
+        return True
+
+    def _end_pass(self) -> None:
+        self._pass = None
+        self._reducer.take_back()
 
 
-class _CollectProxies(torch.autograd.Function):
-    """Gives the logits their proxies' gradients. DDP takes one, but the cost and a reentrant recompute bring two."""
+def _weights(running: _Pass) -> list[Tensor]:
+    return internals.parameters_of({module for call in running.calls if (module := call.module()) is not None})
 
-    @staticmethod
-    def forward(ctx: Any, proxies: list[Tensor], *logits: Tensor) -> Tensor:
-        ctx.proxies = proxies
-        return logits[0].new_zeros(())
 
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [proxy.grad for proxy in ctx.proxies]
-        for proxy in ctx.proxies:
-            proxy.grad = None
-
-        def check() -> None:
-            if any(proxy.grad is not None for proxy in ctx.proxies):
-                raise RuntimeError("reentrant checkpoints on several devices lose gate gradients: use the other kind")
-
-        internals.after_backward(check)
-        return None, *grads
+def _should_train(running: _Pass) -> bool:
+    """False for a backward that only passes through a frozen model, or only asks for gradients of its inputs."""
+    return running.is_full and any(parameter.requires_grad for parameter in _weights(running))

@@ -14,6 +14,8 @@ WIDTH = 6
 LIN, BN, ZERO, SAME = ("lin",), ("bn",), ("zero",), ("same",)
 CHOICE = ("res", ("choice", LIN, BN, ZERO))
 MIXED = ("seq", LIN, ("skip", 0.6, BN), ("gate", 0.5, BN), CHOICE, ("skip", 0.4, LIN), CHOICE)
+SLICED = ("sliced",)
+ELASTIC = ("seq", LIN, SLICED, ("depth", BN, SLICED, ("gate", 0.5, LIN)), ("skip", 0.5, ("depth", LIN, LIN)), CHOICE)
 
 
 class Zero(nn.Module):
@@ -33,6 +35,44 @@ class Block(nn.Module):
     def forward(self, x):
         scale = self.gate()
         return torch.tanh(x + scale * self.gamma * self.branch(x) if scale else x)
+
+
+class Sliced(nn.Module):
+    def __init__(self, kit):
+        super().__init__()
+        self.up, self.down, self.width = nn.Linear(WIDTH, 8), nn.Linear(8, WIDTH), kit.Value([4, 8, 2])
+
+    def forward(self, x):
+        width = self.width()
+        hidden = torch.tanh(x @ self.up.weight[:width].T + self.up.bias[:width])
+        return torch.tanh(hidden @ self.down.weight[:, :width].T + self.down.bias)
+
+
+class Stage(nn.Module):
+    """Runs its first few layers. No gate owns the rest."""
+
+    def __init__(self, kit, layers):
+        super().__init__()
+        self.layers, self.depth = nn.Sequential(*layers), kit.Value(range(len(layers) + 1))
+
+    def forward(self, x):
+        return self.layers[: self.depth()](x)
+
+
+class Side(nn.Module):
+    """Only the branch uses the side layer's output, so dropping the branch leaves that layer without a gradient."""
+
+    def __init__(self, kit, kind, side):
+        super().__init__()
+        self.side, self.branch = side, nn.Bilinear(WIDTH, WIDTH, WIDTH)
+        self.gate = kit.Gate(0.5, owns=[self.branch]) if kind == "gate" else None
+        self.branch = self.branch if self.gate else kit.Skip(self.branch, 0.5)
+
+    def forward(self, x):
+        extra = self.side(x)
+        if self.gate is None:
+            return torch.tanh(self.branch(x, extra))
+        return torch.tanh(x + scale * self.branch(x, extra) if (scale := self.gate()) else x)
 
 
 class Wrap(nn.Module):
@@ -74,6 +114,12 @@ def build(spec, kit, shared):
             return kit.Skip(parts[1], parts[0])
         case "gate":
             return Block(kit, *parts)
+        case "sliced":
+            return Sliced(kit)
+        case "depth":
+            return Stage(kit, parts)
+        case "side":
+            return Side(kit, *parts)
         case "choice":
             return kit.Choice(parts, [1.0 + 0.7 * index for index in range(len(parts))])
     return Wrap(kind, parts[0], real=kit is router)

@@ -120,6 +120,51 @@ def accumulate_one_route(side):
         accumulate(side)
 
 
+def sandwich(side):
+    """The largest network teaches the others, and only the last backward syncs."""
+    largest, *others = side.sandwich()
+    with side.no_sync(), side.replay(largest):
+        teacher, _ = side.forward()
+        side.backward(teacher.square().mean())
+    for number, route in enumerate(others, 1):
+        with side.no_sync() if number < len(others) else contextlib.nullcontext(), side.replay(route):
+            side.backward((side.forward()[0] - teacher.detach()).square().mean())
+
+
+def sandwich_in_one_loss(side):
+    losses = []
+    for route in side.sandwich():
+        with side.replay(route):
+            losses.append(side.loss())
+    side.backward(sum(losses) / 4)
+
+
+def input_gradient(side, **options):
+    """The output, and the gradient of its sum by the input."""
+    y, _ = side.forward(requires_grad=True)
+    return y, torch.autograd.grad(y.sum(), side.input, **options)[0]
+
+
+def r1_penalty(side):
+    y, gradient = input_gradient(side, create_graph=True)
+    side.backward(y.square().mean() + 0.01 * gradient.square().mean())
+
+
+def penalty_alone(side):
+    """No gradient passes through the output, and the head's bias gets none."""
+    side.backward(0.01 * input_gradient(side, create_graph=True)[1].square().mean())
+
+
+def adversarial(side):
+    input_gradient(side)
+    plain(side)
+
+
+def backward_to_listed_inputs(side):
+    with in_turn(side):
+        side.backward(side.loss(), inputs=[p for p in side.net.parameters() if p.requires_grad])
+
+
 def forwards_then_backwards(side):
     with in_turn(side):
         with side.no_sync():

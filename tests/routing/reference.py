@@ -26,10 +26,10 @@ class Skip(nn.Module):
         super().__init__()
         self.branch, self.survival = branch, survival
 
-    def forward(self, x):
+    def forward(self, x, *more):
         if not self.training:
-            return x + self.branch(x)
-        return x + self.branch(x) / self.survival if Orders.route[self.name] else x
+            return x + self.branch(x, *more)
+        return x + self.branch(x, *more) / self.survival if Orders.route[self.name] else x
 
 
 class Gate(nn.Module):
@@ -41,6 +41,15 @@ class Gate(nn.Module):
         if not self.training:
             return 1
         return 1 / self.survival if Orders.route[self.name] else 0
+
+
+class Value(nn.Module):
+    def __init__(self, values):
+        super().__init__()
+        self.values = list(values)
+
+    def forward(self):
+        return self.values[Orders.route[self.name]] if self.training else max(self.values)
 
 
 class Choice(nn.Module):

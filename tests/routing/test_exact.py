@@ -6,12 +6,13 @@ import pytest
 import torch.distributed as dist
 
 from . import patterns as p
-from .nets import BN, CHOICE, LIN, MIXED, PACKS, SAME, ZERO
+from .nets import BN, CHOICE, ELASTIC, LIN, MIXED, PACKS, SAME, ZERO
 from .twin import OPTIMIZERS, WRAPPERS, train
 
 ROUTED = ["distribute", "distribute-small-chunks"]
 STATIC = ["static", "static-views", *ROUTED]
 EVERY = ["default", "find-unused", *STATIC]
+MAIN = ["default", "find-unused", "static", "static-views", "distribute"]
 TIED = ["default", *STATIC]
 CASES = {}
 
@@ -40,11 +41,16 @@ for pattern in (
 ):
     case(pattern.__name__, EVERY, pattern)
 for pattern in (p.accumulate, p.accumulate_one_route):
-    case(pattern.__name__, ["default", "find-unused", *ROUTED], pattern)
+    case(pattern.__name__, EVERY, pattern)
 for pattern in (p.separate_backwards, p.cost_outside_alone, p.forwards_then_backwards):
     case(pattern.__name__, ROUTED, pattern)
 case("unused_forward_first", EVERY, p.unused_forward_first)
-case("gradient_penalty", ["default", *ROUTED], p.gradient_penalty)
+case("gradient_penalty", EVERY, p.gradient_penalty)
+SMOOTH = ("seq", LIN, ("skip", 0.6, LIN), ("gate", 0.5, LIN), ("res", ("choice", LIN, LIN, ZERO)))
+for pattern in (p.r1_penalty, p.penalty_alone, p.adversarial):
+    case(pattern.__name__, MAIN, pattern, spec=SMOOTH, steps=5)
+for pattern in (p.sandwich, p.sandwich_in_one_loss, p.search, p.backward_to_listed_inputs):
+    case(f"values-{pattern.__name__}", MAIN, pattern, spec=ELASTIC, steps=6)
 case("penalty_on_all_weights", TIED, p.penalty_on_all_weights)
 case("zeros_stay", EVERY, set_to_none=False)
 case("clipping", EVERY, clip=0.05)
@@ -86,6 +92,14 @@ for kind in ("reentrant", "plain", "ours", "ours-reentrant"):
     case(f"checkpoint-{kind}-ignores_an_output", ROUTED, p.ignores_an_output, spec=each)
     case(f"checkpoint-{kind}-twice", ROUTED, spec=("seq", LIN, ("twice", (kind, MIXED))))
     case(f"checkpoint-{kind}-two_weight_forwards", ["static"], p.two_weight_forwards, spec=each)
+for kind in ("reentrant", "ours", "ours-reentrant"):
+    layers = [(kind, LIN), (kind, ("sliced",)), (kind, ("depth", LIN, LIN))]
+    case(
+        f"values-checkpoint-{kind}", ["default", "static", "distribute"], spec=("seq", LIN, ("depth", *layers), CHOICE)
+    )
+for kind in ("gate", "skip"):
+    spec = ("seq", LIN, ("side", kind, ("reentrant", LIN)), ("side", kind, ("ours-reentrant", LIN)))
+    case(f"checkpoint-left-unused-by-a-{kind}", ["default", "static", "distribute"], p.plain, spec=spec)
 case("checkpoint-first-layer", TIED, spec=("ours-reentrant", MIXED))
 
 
@@ -96,7 +110,12 @@ def subgroup(wrapper):
 
 THREE = BASIC | {f"subgroup/{wrapper}": partial(subgroup, wrapper) for wrapper in ("static", "distribute")}
 THREE |= {
-    name: CASES[name] for name in ("forwards_then_backwards/distribute", "ranks_use_different_outputs/distribute")
+    name: CASES[name]
+    for name in (
+        "values-sandwich/static",
+        "forwards_then_backwards/distribute",
+        "ranks_use_different_outputs/distribute",
+    )
 }
 
 

@@ -63,6 +63,7 @@ def test_an_example_runs_under_torchrun_and_leaves_no_thread_behind(tmp_path):
     [
         ("own_search.py", "likeliest candidates"),
         ("own_search.py --checkpoint", "likeliest candidates"),
+        ("sandwich.py", "accuracy with one block"),
         ("checkpointing.py", "its BatchNorm updated"),
         ("checkpointing.py --reentrant", "its BatchNorm updated"),
         ("sync_batchnorm.py", "changed no weight"),

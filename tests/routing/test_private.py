@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
@@ -23,7 +24,7 @@ def test_no_other_file_uses_a_private_name_that_the_router_does_not_define():
     files = [path for path in files if path.parent.name != "integrations"]  # They extend their frameworks' classes.
     nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    defined = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)} | {"_STORED"}
+    defined = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)} | {"_RUNTIME"}
     defined |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     used = {node.attr for node in attributes}
     for node in nodes:
@@ -184,6 +185,7 @@ def test_join_shows_its_settings_and_the_rank_whose_weights_it_kept(throws):
 def test_the_first_static_step_can_be_finished_from_outside_and_only_once():
     class Model(nn.Linear):
         def forward(self, x):
+            assert internals.take_over_first_step(ddp)
             ddp.reducer.prepare_for_backward([])
             super().forward(x).backward()
             assert self.weight.grad.item() == 1 + dist.get_rank()
@@ -194,6 +196,20 @@ def test_the_first_static_step_can_be_finished_from_outside_and_only_once():
     ddp(torch.full((1,), 1.0 + dist.get_rank()))
     assert ddp.module.weight.grad.item() == 1.5
     assert isinstance(ddp.reducer, dist.Reducer)
+    assert internals.take_over_first_step(copy.deepcopy(ddp))
+    (used := DDP(nn.Linear(1, 1), static_graph=True))(torch.ones(1)).backward()
+    assert not internals.take_over_first_step(used)
+
+
+@pytest.mark.ranks(2)
+def test_ddp_tells_its_parameters_and_its_hooks():
+    model = nn.Linear(1, 1)
+    model.bias.requires_grad_(False)
+    ddp = DDP(model)
+    ddp.register_comm_hook("state", allreduce_hook)
+    model.bias.requires_grad_(True), model.weight.requires_grad_(False)
+    assert list(map(id, internals.reduced_parameters(ddp))) == [id(model.weight)]
+    assert internals.comm_hooks(ddp) == [(allreduce_hook, "state")]
 
 
 @pytest.mark.ranks(2)

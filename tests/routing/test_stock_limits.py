@@ -112,7 +112,6 @@ EACH = ("seq", LIN, ("ours-reentrant", ("skip", 0.5, LIN)), ("ours-reentrant", C
 SHARED = ("seq", ("shared", 0), ("ours-reentrant", ("skip", 0.5, ("shared", 0))), CHOICE)
 FIRST_ONLY = "averages only the first backward.*router.distribute"
 LIMITS = {
-    "no_sync on the first step": ("static", p.accumulate, nets.MIXED, UNARMED),
     "separate backwards": ("static", p.separate_backwards, nets.MIXED, FIRST_ONLY),
     "separate backwards, default": ("default", p.separate_backwards, nets.MIXED, FIRST_ONLY),
     "separate backwards, find-unused": ("find-unused", p.separate_backwards, nets.MIXED, FIRST_ONLY),
@@ -139,9 +138,11 @@ def test_a_stock_limit_raises_with_a_routed_model_and_distribute_lifts_it(name):
     train("distribute", pattern, steps=4, spec=spec)
 
 
-def with_a_spare_layer(wrapper, trainable):
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("wrapper", ["default", "static", "distribute"])
+def test_a_trainable_layer_that_never_runs_keeps_no_gradient_in_a_search(wrapper):
     model = nets.Net(nets.MIXED, router)
-    model.spare = nn.Linear(2, 2).requires_grad_(trainable)
+    model.spare = nn.Linear(2, 2)
     ddp = WRAPPERS[wrapper](router.attach(model))
     for phase in ("weights", "weights", "architecture") * 2:
         model.zero_grad()
@@ -149,14 +150,6 @@ def with_a_spare_layer(wrapper, trainable):
             ddp(torch.randn(4, WIDTH))[0].sum().backward()
         assert model.spare.weight.grad is None
         assert_same_everywhere([p.grad is None or p.grad.tolist() for p in model.parameters()])
-
-
-@pytest.mark.ranks(2)
-def test_a_layer_that_never_runs_must_be_frozen_for_a_search_under_static_graph():
-    with pytest.raises(RuntimeError, match=CHANGED):
-        with_a_spare_layer("static", trainable=True)
-    with_a_spare_layer("static", trainable=False)
-    with_a_spare_layer("distribute", trainable=True)
 
 
 @pytest.mark.ranks(2)

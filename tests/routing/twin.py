@@ -48,9 +48,10 @@ class Side:
     def __init__(self, twin, rank):
         self.twin, self.rank, self.step, self.forwards = twin, rank, twin.steps, 0
 
-    def forward(self):
+    def forward(self, requires_grad=False):
         self.forwards += 1
-        return nets.PACKS[self.twin.pack][1](self.call(batch(self.step, self.rank, self.forwards)))
+        self.input = batch(self.step, self.rank, self.forwards).requires_grad_(requires_grad)
+        return nets.PACKS[self.twin.pack][1](self.call(self.input))
 
     def loss(self):
         y, cost = self.forward()
@@ -62,6 +63,7 @@ class Real(Side):
         super().__init__(twin, rank)
         self.net, self.routes = twin.net, []
         self.phase, self.replay, self.sample = twin.router.phase, twin.router.replay, twin.router.sample
+        self.sandwich = twin.router.sandwich
 
     def no_sync(self):
         return self.twin.ddp.no_sync()
@@ -87,6 +89,9 @@ class Plain(Side):
 
     def sample(self):
         return None
+
+    def sandwich(self):
+        return [None] * 4
 
     def call(self, x):
         reference.Orders.route = self.routes[self.forwards - 1]

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from ... import torch_internals as internals
 from ...engine import Engine
-from ...errors import OutOfStepError, name_ranks, who_has_what
+from ...errors import OutOfStepError, name_ranks
 from ...tensors import digest
 from ..channel import Channel, Message
+from ..step_check import check_header, header_row
 from .index import ActiveSet, ParameterIndex
 
 _USED, _RESEND = 1, 2  # A parameter's entry in the trailer.
@@ -71,9 +72,8 @@ class Reduction:
         self._streams = [engine.stream.get() for engine in state.engines]
         table = torch.zeros(self._divisor, 5, dtype=torch.int64)
         if not joined:
-            seeds, steps = digest([seed for seed, _ in self._streams]), sum(step for _, step in self._streams)
             plan = digest((sorted(self._planned), self._buffers))
-            table[state.channel.rank] = torch.tensor([1, seeds, steps, digest(active.routes), plan])
+            table[state.channel.rank] = torch.tensor(header_row(self._streams, active.routes, plan))
         self._header: Message | None = state.channel.send(table)
         self._anyone_joined = False
 
@@ -139,7 +139,7 @@ class Reduction:
                 self._check_ranks(trailer.receive()[len(self._parameters) :].tolist())
             rows = dict(zip(state.channel.ranks, header.receive().tolist(), strict=True))
             active = {rank: row for rank, row in rows.items() if row[0]}
-            _check_header(active)
+            check_header(active)
         except OutOfStepError:
             self._chunks, self._early, self._divisor = [], 0, 0  # No rank goes on with this reduction.
             raise
@@ -220,32 +220,3 @@ class Reduction:
         flats = [(internals.flatten(tensors), tensors) for tensors in kinds.values()]
         source, group = self._state.channel.ranks[0], self._state.group
         return [(dist.broadcast(flat, source, group, async_op=True), flat, tensors) for flat, tensors in flats]
-
-
-def _check_header(rows: dict[int, list[int]]) -> None:
-    ranks = list(rows)
-    _, seeds, steps, routes, plans = zip(*rows.values(), strict=True)
-
-    def sides(values: tuple[int, ...]) -> str:
-        others = [rank for rank, value in zip(ranks, values, strict=True) if value != values[0]]
-        return f"{name_ranks(others)} and rank {ranks[0]}" if others else ""
-
-    if sides(seeds):
-        raise OutOfStepError(
-            f"{sides(seeds)} have route streams with different seeds. Load the same state dict on every rank."
-        )
-    if sides(steps):
-        raise OutOfStepError(
-            f"the ranks' route streams have counted different numbers of training forwards: "
-            f"{who_has_what(ranks, steps)}. Make an extra forward in eval mode or under torch.no_grad(), "
-            "and load the same state dict on every rank."
-        )
-    if sides(routes):
-        raise OutOfStepError(
-            f"{sides(routes)} took different routes or phases. All ranks must replay the same routes, accumulate "
-            "the same number of batches, and hold the same logits and survival rates."
-        )
-    if sides(plans):
-        raise OutOfStepError(
-            f"{sides(plans)} train different parameters. All ranks must freeze the same ones, and call the same gates."
-        )

@@ -1,0 +1,70 @@
+"""Draws routes from an engine's stream."""
+
+import random
+
+from .engine import Engine, Forward
+from .stream import pick
+
+_RETRIES = 8  # Then the stream moves on, in case the route itself is what fails.
+
+
+def sample(engine: Engine, generator: random.Random) -> list[int]:
+    """A branch for each gate. A gate that has been freed still uses its number, so that the others draw the same."""
+    learnt, route = engine.logits.probabilities(), []
+    for index, gate in enumerate(engine.gates.slots()):
+        uniform = generator.random()
+        route.append(0 if gate is None else pick(learnt.get(index) or gate.probabilities(), uniform))
+    return route
+
+
+def draw(engine: Engine, forward: Forward) -> list[int]:
+    """Gives the forward its route."""
+    gates = list(engine.gates)
+    if training := any(gate.training for gate in gates):
+        engine.mailbox.collect(engine.stream, must=forward.grad)
+        forward.drawn_at = engine.stream.get() if forward.grad else None
+        generator = engine.stream.advance() if forward.grad else engine.stream.side_generator()
+        route = sample(engine, generator)
+    else:
+        engine.logits.forget()  # Eval can afford the wait, and so sees logits that were set by hand.
+        generator, route = random.Random(0), [0] * len(engine.gates.slots())
+    learnt = engine.logits.probabilities()
+    for gate in gates:
+        if not gate.training:
+            row = learnt.get(gate.index)
+            route[gate.index] = gate.likeliest() if row is None else row.index(max(row))
+    for index, branch in forward.mode.replayed.items():
+        route[index] = branch
+    if forward.grad and forward.mode.trains_logits:
+        engine.logits.drop_cleared_pairs()
+        if forward.mode.estimator == "two-path":
+            _draw_pairs(engine, forward, route, generator)
+    if training:
+        engine.route = engine.thread.route = route
+    forward.route = route
+    return route
+
+
+def _draw_pairs(engine: Engine, forward: Forward, route: list[int], generator: random.Random) -> None:
+    """Adds a second candidate to each drawn one, then draws between the two."""
+    learnt = engine.logits.probabilities()
+    for choice in engine.choices:
+        row, first = learnt[choice.index], route[choice.index]
+        rest = [0.0 if branch == first else p for branch, p in enumerate(row)]
+        second = pick(rest, generator.random()) if any(rest) else (first + 1) % len(row)
+        forward.pairs[choice.index] = first, second
+        if choice.training and choice.index not in forward.mode.replayed:
+            route[choice.index] = (first, second)[pick([row[first], row[second]], generator.random())]
+
+
+def undraw(engine: Engine, forward: Forward, error: BaseException) -> None:
+    """Takes back the step of a forward that raised, so that a rank that tries again stays with the others."""
+    failed = isinstance(error, RuntimeError | MemoryError) or type(error).__module__ == "builtins"
+    if forward.drawn_at is None or not failed or isinstance(error, StopIteration):
+        return  # Any other exception may be a hook's way to end the forward early, with a backward to follow.
+    seed, step = forward.drawn_at
+    engine.failures = step, 1 + engine.failures[1] * (engine.failures[0] == step)
+    if engine.failures[1] <= _RETRIES and engine.stream.get() == (seed, step + 1):
+        engine.stream.set(seed, step)
+        engine.thread.piecewise.clear()
+        forward.drawn_at = None
