@@ -59,10 +59,13 @@ class Settings:
     dropout: float | None = _model(None, "dropout before the classifier", _SHARE, rare=True)
 
     data: str | None = _data(
-        None, "an image folder, tar shards, cifar10, cifar100, svhn, mnist or fashion-mnist", metavar="SOURCE"
+        None,
+        "an image folder, a CSV of labels, tar shards, cifar10, cifar100, svhn, mnist or fashion-mnist",
+        metavar="SOURCE",
     )
     image_size: int | None = _data(None, "the side of the images in pixels [the data's own]", (1, MAX_IMAGE_SIZE))
     skip_corrupt: bool = _data(False, "skip and count unreadable images")
+    balance_classes: bool = _data(False, "draw every class equally often, and select by balanced accuracy")
     workers: int | None = _data(None, "loading processes for each rank", (0, 256), rare=True)
     crop: bool = _data(True, "train without random crops", rare=True)
     flip: bool | None = _data(None, "flip images at random [all but digits]", rare=True)

@@ -9,7 +9,7 @@ from timm.data import resolve_data_config
 import zoo
 from tests.models.helpers import logits, macs, predict, same_weights
 from zoo import registry
-from zoo.cli.listing import count_macs
+from zoo.models.macs import count_macs
 
 # Parameters, and the MACs of one image in eval mode. The untrained supernet then takes k3e3 everywhere.
 SIZES = {
@@ -39,7 +39,7 @@ def test_every_model_has_its_size_trains_saves_and_copies(name, tmp_path):
     assert size == tuple(timm.get_pretrained_cfg(name).input_size)
     counted = macs(model.eval(), torch.zeros(1, *size))
     assert (sum(p.numel() for p in model.parameters()), counted) == SIZES[name]
-    assert count_macs(model) == counted
+    assert count_macs(model, size) == counted
 
     x = torch.randn(4, model.in_chans, 32, 32)
     out = logits(model.train()(x))

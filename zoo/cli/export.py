@@ -3,7 +3,7 @@
 import argparse
 
 from zoo.errors import InputError
-from zoo.inference.export_files import export_files
+from zoo.inference.export_files import INT8, ONNX, PROGRAM, export_files
 from zoo.inference.export_search import export_search
 from zoo.inference.saved import local_path
 from zoo.runs.folder import is_finished, is_run, locked
@@ -12,10 +12,10 @@ from zoo.settings import check
 
 
 def run(args: argparse.Namespace) -> None:
-    flags = check({"data": args.data, "device": args.device}, as_flags=True)
+    flags = check({"data": args.data, "device": args.device, "skip_corrupt": args.skip_corrupt}, as_flags=True)
     key, unit = ("target_ms", "ms") if args.target_ms else ("target_macs", "MMACs")
     targets = [check({key: value}, as_flags=True)[key] for value in getattr(args, key) or ()]
-    suffixes = [".onnx"] * args.onnx + [".pt2"] * args.torch_export
+    suffixes = [ONNX] * args.onnx + [INT8] * args.int8 + [PROGRAM] * args.torch_export
     if (folder := local_path(args.source, args.pretrained)) and is_run(folder):
         if not is_finished(folder):
             with locked(folder):  # Says that it is still going, if it is.
@@ -29,10 +29,12 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(
             f"there is no run's folder at {args.source}. For a model's name, give --onnx or --torch-export."
         )
-    if targets or "data" in flags:
-        raise InputError(f"budgets and --data need the folder of a finished search, and {args.source} is none")
+    if targets:
+        raise InputError(f"budgets need the folder of a finished search, and {args.source} is none")
+    if "data" in flags and not args.int8:
+        raise InputError(f"--data is for --int8, or for the folder of a finished search, and {args.source} is none")
     if not suffixes:
         raise InputError(
             f"{args.source} is no search, so there are no budgets to export. Give --onnx or --torch-export."
         )
-    export_files(args.source, args.pretrained, suffixes, args.output, args.force)
+    export_files(args.source, args.pretrained, suffixes, args.output, flags, args.force)

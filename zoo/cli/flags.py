@@ -8,6 +8,8 @@ from typing import Any
 from zoo.models.space import SMALL_IMAGES
 from zoo.settings import OPTIONS, flag
 
+_TRAINED = "a run's folder, a saved model, an ONNX file, or a name with --pretrained"
+
 
 def _add_settings(parser: ArgumentParser, everything: bool) -> None:
     groups = {name: parser.add_argument_group(name) for name in dict.fromkeys(o.group for o in OPTIONS.values())}
@@ -65,16 +67,18 @@ def _profile(parser: ArgumentParser) -> None:
 
 def _export(parser: ArgumentParser) -> None:
     """Takes networks for any budgets from a finished search, or writes a model as ONNX or for torch.export."""
-    parser.usage = "%(prog)s RUN [--target-ms X ...] [flags]\n       %(prog)s MODEL --onnx --torch-export [flags]"
+    parser.usage = "%(prog)s RUN [--target-ms X ...] [flags]\n       %(prog)s MODEL [--onnx] [--int8] [--torch-export]"
     parser.add_argument("source", metavar="RUN or MODEL", help="a run's folder, a saved model or a name")
-    parser.add_argument("--onnx", action="store_true", help="write ONNX files")
+    parser.add_argument("--onnx", action="store_true", help="write ONNX files, with their labels and preprocessing")
+    parser.add_argument("--int8", action="store_true", help="write model.int8.onnx, and compare it with the float one")
+    parser.add_argument("--data", metavar="SOURCE", help="for --int8 and for a search [the run's own]")
+    parser.add_argument("--skip-corrupt", action="store_true", help="with --int8, skip unreadable images")
     parser.add_argument("--torch-export", action="store_true", help="write .pt2 files, for torch.export.load")
     parser.add_argument("--force", action="store_true", help="replace exports and files that exist")
     search = parser.add_argument_group("for a search")
     budgets = search.add_mutually_exclusive_group()
     for name, text in (("--target-ms", "latency budgets [a spread]"), ("--target-macs", "or in millions of MACs")):
         budgets.add_argument(name, nargs="+", action="extend", metavar="X", help=text)
-    search.add_argument("--data", metavar="SOURCE", help="the search's data, if it has moved")
     search.add_argument("--device", metavar="NAME", help="auto, cpu or cuda [auto]")
     model = parser.add_argument_group("for a model")
     model.add_argument("--pretrained", action="store_true", help="a name's published weights")
@@ -82,10 +86,13 @@ def _export(parser: ArgumentParser) -> None:
 
 
 def _evaluate(parser: ArgumentParser) -> None:
-    """Scores a trained model on labelled images: top-1 and top-5."""
-    parser.usage = "%(prog)s MODEL [--data SOURCE] [flags]"
-    parser.add_argument("model", metavar="MODEL", help="a run's folder, a saved model, or a name with --pretrained")
-    parser.add_argument("--data", metavar="SOURCE", help="an image folder, tar shards or a data set [the run's own]")
+    """Scores a trained model on labelled images. Of several, prints a table of accuracy, latency, MACs and size."""
+    parser.usage = "%(prog)s MODEL ... [--data SOURCE] [flags]"
+    parser.add_argument("models", metavar="MODEL", nargs="+", help=_TRAINED)
+    parser.add_argument("--data", metavar="SOURCE", help="as for zoo train [the run's own]")
+    parser.add_argument(
+        "--runtime", default="torch", choices=("torch", "onnxruntime"), help="times the table's PyTorch models [torch]"
+    )
     parser.add_argument("--split", choices=("test", "val", "train", "all"), help="[test, else val, else all]")
     parser.add_argument("--seed", metavar="N", help="hold val out as training with this seed did [the run's own]")
     parser.add_argument("--pretrained", action="store_true", help="a name's published weights")
@@ -98,7 +105,7 @@ def _evaluate(parser: ArgumentParser) -> None:
 def _predict(parser: ArgumentParser) -> None:
     """Labels images with a trained model."""
     parser.usage = "%(prog)s MODEL IMAGE_OR_FOLDER ... [flags]"
-    parser.add_argument("model", metavar="MODEL", help="a run's folder, a saved model, or a name with --pretrained")
+    parser.add_argument("model", metavar="MODEL", help=_TRAINED)
     parser.add_argument("images", metavar="IMAGE_OR_FOLDER", nargs="+", help="folders are read at any depth")
     parser.add_argument("--top", metavar="K", type=int, default=3, help="labels for each image [3]")
     parser.add_argument("--pretrained", action="store_true", help="a name's published weights")

@@ -1,14 +1,11 @@
 """`zoo list`: prints the models."""
 
 import argparse
-import math
 from typing import Any
-
-import torch
-from torch import Tensor, nn
 
 from zoo.errors import InputError
 from zoo.factory import create_model
+from zoo.models.macs import count_macs
 from zoo.models.supernet import Supernet
 from zoo.pretrained.catalog import PUBLISHED
 from zoo.registry import list_models
@@ -18,25 +15,10 @@ _COLUMNS = ("model", "input", "parameters", "MACs", "top-1", "licence", "weights
 _NUMBERS = ("parameters", "MACs", "top-1")
 
 
-def count_macs(model: Any) -> int:
-    """The multiply-adds of one image in eval mode. An empty batch has every layer's shape, and computes nothing."""
-    counts = []
-
-    def count(layer: Any, _inputs: object, output: Tensor) -> None:
-        counts.append(math.prod(output.shape[1:]) * math.prod(layer.weight.shape[1:]))
-
-    hooks = [m.register_forward_hook(count) for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-    with torch.no_grad():
-        model.eval()(torch.empty(0, *model.pretrained_cfg["input_size"]))
-    for hook in hooks:
-        hook.remove()
-    return sum(counts)
-
-
 def _millions(model: Any) -> str:
     if isinstance(model, Supernet):
         return "{:,.0f}M-{:,.0f}M".format(*model.cost_range())
-    return f"{count_macs(model) / 1e6:,.0f}M"
+    return f"{count_macs(model, model.pretrained_cfg['input_size']) / 1e6:,.0f}M"
 
 
 def _row(name: str) -> tuple[str, ...]:

@@ -5,8 +5,9 @@ import functools
 import math
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -127,6 +128,18 @@ class Framing:
     @classmethod
     def of_training(cls, size: int) -> "Framing":
         return cls(size, size, centre_share(size))
+
+    @classmethod
+    def of_config(cls, cfg: Mapping[str, Any], height: int, width: int) -> "Framing":
+        """From a `pretrained_cfg`. What that leaves out is what timm would take."""
+        interpolation = (cfg.get("interpolation") or "bicubic").replace("random", "bilinear")
+        return cls(height, width, cfg.get("crop_pct") or 0.875, interpolation, cfg.get("crop_mode") or "center")
+
+    def kept(self, width: int, height: int) -> float:
+        """The share of such an image's area that the crop keeps."""
+        ratio = width * self.height / (height * self.width)
+        stretch = {"center": min(ratio, 1 / ratio), "border": max(ratio, 1 / ratio), "squash": 1}[self.mode]
+        return min(1, self.share) * min(1, self.share * stretch)
 
     def apply(self, image: Image.Image, mean: tuple[float, ...]) -> Image.Image:
         width, height = float(image.width), float(image.height)

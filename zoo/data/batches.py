@@ -47,10 +47,12 @@ def train_batches(
     augment: Augment = _USUAL,
     workers: int | None = None,
     pin_memory: bool = False,
+    balance: bool = False,
 ) -> Generator[Batch, None, None]:
     """This rank's slice of global batches `start`, `start + 1` and so on, without end.
 
     Every batch is full: a split smaller than `batch_size` is repeated. Close the generator to stop its workers.
+    With `balance`, each epoch holds every class equally often.
     """
     _check(batch_size, rank, world_size, workers)
     if batch_size < world_size:
@@ -59,7 +61,7 @@ def train_batches(
         raise ValueError(f"the first step cannot be negative, and is {start}")
     if workers is None:
         workers = 0 if _is_ready(data, split) and not augment.rand_augment else default_workers(world_size)
-    make = _Training(data, split, batch_size, seed, _share(batch_size, rank, world_size), augment)
+    make = _Training(data, split, batch_size, seed, _share(batch_size, rank, world_size), augment, balance)
     return prefetch(make, range(start, sys.maxsize), workers, pin_memory)
 
 
@@ -151,6 +153,16 @@ def _eval_batch(data: Data, split: Split, share: np.ndarray, size: int, first: i
     return _batch(_stack(data, images), store.labels[kept], skipped)
 
 
+def _balanced(split: Split, rng: np.random.Generator) -> np.ndarray:
+    """As many images as the split has, with the classes taking turns. A class repeats only once it is used up."""
+    shuffled = rng.permutation(split.indices)
+    labels = split.store.labels[shuffled]
+    by_class, counts = shuffled[np.argsort(labels, kind="stable")], np.unique(labels, return_counts=True)[1]
+    turn, place = np.divmod(np.arange(len(split)), len(counts))
+    classes = rng.permutation(len(counts))[place]
+    return by_class[(np.cumsum(counts) - counts)[classes] + turn % counts[classes]]
+
+
 @dataclass
 class _Training:
     """Makes this rank's share of any training step's batch."""
@@ -161,6 +173,7 @@ class _Training:
     seed: int
     share: slice
     augment: Augment
+    balance: bool
     _shuffled: tuple[int, np.ndarray] | None = None  # the latest epoch and its order
 
     def __call__(self, step: int) -> Batch:
@@ -195,7 +208,8 @@ class _Training:
     def _indices(self, step: int) -> np.ndarray:
         epoch, number = divmod(step, steps_per_epoch(self.split, self.batch_size))
         if self._shuffled is None or self._shuffled[0] != epoch:
-            self._shuffled = epoch, self._generator("order", epoch).permutation(self.split.indices)
+            rng = self._generator("order", epoch)
+            self._shuffled = epoch, rng.permutation(_balanced(self.split, rng) if self.balance else self.split.indices)
         positions = number * self.batch_size + np.arange(self.batch_size)[self.share]
         return self._shuffled[1].take(positions, mode="wrap")
 

@@ -53,17 +53,17 @@ def read_image(store: Store, index: int, channels: int, image_size: int) -> Imag
         return _flatten(image).convert(mode)
 
 
-def read_header(store: Store, index: int) -> tuple[int, int]:
-    """The image's shorter side and its channels, 1 or 3."""
+def read_header(store: Store, index: int) -> tuple[int, int, int]:
+    """The image's width and height as it is stored, and its channels, 1 or 3."""
     if isinstance(store, MemoryStore):
-        return min(store.pixels.shape[1:3]), store.pixels.shape[3]
+        return store.pixels.shape[2], store.pixels.shape[1], store.pixels.shape[3]
     with _opened(store, index) as image:
         if image.mode in ("P", "PA"):
             palette = image.getpalette() or []
             grey = palette[0::3] == palette[1::3] == palette[2::3]
         else:
             grey = Image.getmodebase(image.mode) == "L"
-        return min(image.size), 1 if grey else 3
+        return image.width, image.height, 1 if grey else 3
 
 
 @functools.cache

@@ -8,12 +8,16 @@ import numpy as np
 from zoo.data.dataset import Source
 from zoo.data.decode import is_image_name
 from zoo.data.identity import some
+from zoo.data.labels_file import Row, read_annotations, store_of
 from zoo.data.listing import SPLIT_NAMES, children, walk
 from zoo.data.shards import is_shard_name
-from zoo.data.stores import FileStore, Names, canonical, no_images
-from zoo.errors import InputError
+from zoo.data.stores import FileStore, Names, canonical, file_size, no_images
+from zoo.errors import InputError, naming
 
 _LAYOUT = "Put the images in a folder for each class, as in train/cat/1.jpg or cat/1.jpg."
+_OR_LABELS = "Or list each file and its label in a CSV file, and give that as --data."
+_ANNOTATIONS = "val_annotations.txt"  # Tiny-ImageNet's
+_NO_CLASS = {"images", "image", "imgs", "img", "test", "test_images", "unknown", "unlabeled", "unlabelled"}
 
 
 def find_shards(root: str) -> list[str]:
@@ -42,16 +46,36 @@ def read_folder(root: str, needs_train: bool = True) -> Source:
     notes = []
     if places.get("train") != root and (unused := [f for f in folders if os.path.join(root, f) not in places.values()]):
         notes.append(f"Left out {some(unused)} in {root}: not train, val or test.")
-    if "test" in places and len(places) > 1 and not _image_folders(places["test"]):
+    rows = {split: _annotations(place) for split, place in places.items()}
+    labels = {
+        split: {row.label for row in rows[split]} or set(map(canonical, _image_folders(place)))
+        for split, place in places.items()
+    }
+    if "test" in places and len(places) > 1 and _is_unlabelled(labels["test"], labels.get("train", set())):
         notes.append(f"Left out {places.pop('test')}: its images have no class folders, so they cannot be scored.")
-    naming = [places["train"]] if needs_train else places.values()
-    classes = tuple(sorted({canonical(folder) for place in naming for folder in _image_folders(place)}))
-    stores = {split: _read_split(place, classes) for split, place in places.items()}
-    for place in places.values():
+    classes = tuple(sorted({label for split in (["train"] if needs_train else places) for label in labels[split]}))
+    stores = {}
+    for split, place in places.items():
+        if rows[split]:
+            with naming(os.path.join(place, _ANNOTATIONS)):
+                stores[split] = store_of(place, rows[split], classes)
+            continue
+        stores[split] = _read_split(place, classes)
         if loose := sum(map(is_image_name, children(place)[1])):
             notes.append(f"Left out {loose:,} image(s) in {place} that are in no class folder.")
     train = stores.get("train") or no_images()
     return Source(name, classes, train, stores.get("val"), stores.get("test"), notes=tuple(notes))
+
+
+def _is_unlabelled(folders: set[str], known: set[str]) -> bool:
+    """Whether a split's images lie loose, or in one folder whose name is no class, such as test/images."""
+    return len(folders) < 2 and all(name.lower() in _NO_CLASS and name not in known for name in folders)
+
+
+def _annotations(place: str) -> list[Row]:
+    """The labels of a split that lists them. Once its images are sorted into class folders, those count."""
+    listed = os.path.isfile(path := os.path.join(place, _ANNOTATIONS))
+    return read_annotations(path) if listed and _is_unlabelled(set(_image_folders(place)), set()) else []
 
 
 def _image_folders(root: str) -> list[str]:
@@ -75,9 +99,10 @@ def _split_folders(root: str, folders: list[str]) -> dict[str, str]:
 
 def _read_split(root: str, classes: tuple[str, ...]) -> FileStore:
     folders = _image_folders(root)
-    if not folders:
-        found = "images but no class folders" if any(map(is_image_name, children(root)[1])) else "no images"
-        raise InputError(f"{root} has {found}. {_LAYOUT}")
+    if _is_unlabelled(set(folders), set(classes)):
+        if not folders and not any(map(is_image_name, children(root)[1])):
+            raise InputError(f"{root} has no images. {_LAYOUT}")
+        raise InputError(f"{root} has images but no class folders. {_LAYOUT} {_OR_LABELS}")
     numbers = {name: number for number, name in enumerate(classes)}
     if unknown := [repr(folder) for folder in folders if canonical(folder) not in numbers]:
         raise InputError(
@@ -90,13 +115,6 @@ def _read_split(root: str, classes: tuple[str, ...]) -> FileStore:
         label = numbers[canonical(folder)]
         for name in filter(is_image_name, walk(root, f"{folder}/", above)):
             names.append(name)
-            sizes.append(_size(os.path.join(root, name)))
+            sizes.append(file_size(os.path.join(root, name)))
             labels.append(label)
     return FileStore(root, names, np.frombuffer(sizes, np.int64), np.frombuffer(labels, np.int64))
-
-
-def _size(path: str) -> int:
-    try:
-        return os.path.getsize(path)
-    except OSError:  # a broken link: reading it reports it, or skips it, like any other corrupt file
-        return 0

@@ -3,16 +3,17 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import numpy as np
 
-from zoo.data.augment import centre_crop
+from zoo.data.augment import Framing, centre_crop
 from zoo.data.dataset import Data, Source, generator, make_splits
 from zoo.data.decode import CorruptImage, read_header, read_image
 from zoo.data.folder import find_shards, read_folder
 from zoo.data.identity import identify
+from zoo.data.labels_file import SUFFIXES, WORKBOOKS, read_labels
 from zoo.data.named import NAMES, read_named, read_sample
 from zoo.data.shards import expand, read_shards
 from zoo.data.stores import MemoryStore, Store
@@ -23,6 +24,7 @@ from zoo.util.console import printable
 T = TypeVar("T")
 LARGE = 224
 PROBED_FILES = 256
+_NOTICED = 0.1  # The share of the images that must lose most of their area before that is said.
 
 
 def load_data(
@@ -34,7 +36,8 @@ def load_data(
     skip_corrupt: bool = False,
     channels: int | None = None,
 ) -> Data:
-    """Opens the sample (the default), a torchvision data set (`NAME` or `NAME:FOLDER`), an image folder or shards.
+    """Opens the sample (the default), a torchvision data set (`NAME` or `NAME:FOLDER`), an image folder, a labels
+    file or shards.
 
     The answer depends on the arguments and the data alone, not on where the data lies or how it is listed.
     """
@@ -47,10 +50,12 @@ def load_data(
         if len(found.classes) < 2:
             raise InputError(f"{source} has only one class, {found.classes[0]!r}. A classifier needs two or more.")
         splits = make_splits(found, seed, search)
-    sides, depths = zip(*_probe(found.train, skip_corrupt, read_header), strict=True)
+    widths, heights, depths = zip(*_probe(found.train, skip_corrupt, read_header), strict=True)
+    sides = list(map(min, widths, heights))
     channels = channels or max(depths)
     image_size = image_size or min(LARGE, sorted(sides)[len(sides) // 2])
     mean, std = _statistics(found.train, skip_corrupt, channels, min(image_size, LARGE))
+    notes = (*found.notes, crop_notice(found.train, Framing.of_training(image_size)))
     return Data(
         name=found.name,
         classes=found.classes,
@@ -58,7 +63,7 @@ def load_data(
         image_size=image_size,
         mean=mean,
         std=std,
-        notice=printable(" ".join(found.notes)) or None,
+        notice=printable(" ".join(filter(None, notes))) or None,
         identity=identify(found, splits, channels, image_size),
         train=splits["train"],
         arch=splits.get("arch"),
@@ -111,21 +116,49 @@ def _read(source: str, skip_corrupt: bool, needs_train: bool = True) -> Source:
     if os.path.isdir(path):
         shards = find_shards(path)
         return read_shards(shards, skip_corrupt, needs_train) if shards else read_folder(path, needs_train)
+    if os.path.isfile(path) and path.lower().endswith(SUFFIXES + WORKBOOKS):
+        return read_labels(path, skip_corrupt, needs_train)
     if os.path.isfile(path):
         return read_shards([path], skip_corrupt, needs_train)
     if re.search(r"[*?\[{]", path):
         return read_shards(expand(path), skip_corrupt, needs_train)
     names = ["sample", *NAMES.values()]
-    hint = suggest(source.partition(":")[0], names) or f". Give an image folder, tar shards or {', '.join(names)}."
+    hint = (
+        suggest(source.partition(":")[0], names) or f". Give an image folder, a CSV file, shards or {', '.join(names)}."
+    )
     raise InputError(f"--data {source!r} is neither a path that exists nor a known data set{hint}")
 
 
-def _probe(store: Store, skip_corrupt: bool, read: Callable[[Store, int], T]) -> list[T]:
-    """Reads a few images. They are the same ones for every seed, so that runs on one data set agree on its facts."""
+def _probed(store: Store) -> list[int]:
+    """A few images. They are the same ones for every seed, so that runs on one data set agree on its facts."""
     count = len(store.labels)
     wanted = 2048 if isinstance(store, MemoryStore) else PROBED_FILES
+    return np.sort(generator(0, "probe").choice(count, min(count, wanted), replace=False)).tolist()
+
+
+def crop_notice(store: Store, framing: Framing | None) -> str | None:
+    """Says so if the crop discards most of many images, as it does of panoramas, receipts and spectrograms."""
+    if framing is None or isinstance(store, MemoryStore):  # Those are square.
+        return None
+    tried, cut = _probed(store), []
+    for index in tried:
+        with suppress(CorruptImage):  # It is reported when it is used.
+            width, height, _ = read_header(store, index)
+            if (kept := framing.kept(width, height)) < 0.5:
+                cut.append((kept, index, f"{width}x{height}"))
+    if not cut or len(cut) < _NOTICED * len(tried):
+        return None
+    kept, index, size = sorted(cut)[len(cut) // 2]
+    shape = "square" if framing.height == framing.width else f"{framing.width}x{framing.height}"
+    return (
+        f"The {shape} crop discards most of {len(cut)} of the {len(tried)} image(s) looked at: it keeps {kept:.0%} of "
+        f"{store.path(index)} ({size}). If their ends matter, pad or resize the images to that shape first."
+    )
+
+
+def _probe(store: Store, skip_corrupt: bool, read: Callable[[Store, int], T]) -> list[T]:
     results, errors = [], []
-    for index in np.sort(generator(0, "probe").choice(count, min(count, wanted), replace=False)).tolist():
+    for index in _probed(store):
         try:
             results.append(read(store, index))
         except CorruptImage as error:

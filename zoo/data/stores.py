@@ -97,6 +97,13 @@ class ShardStore:
         return _names_and_sizes(self.names, self.sizes)
 
 
+def file_size(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:  # a broken link: reading it reports it, or skips it, like any other corrupt file
+        return 0
+
+
 def no_images() -> FileStore:
     return FileStore("", Names(), np.zeros(0, np.int64), np.zeros(0, np.int64))
 

@@ -3,6 +3,7 @@
 import decimal
 import math
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,14 +14,14 @@ import torch
 from zoo.data import load_data
 from zoo.errors import InputError
 from zoo.factory import create_model
-from zoo.inference.export_files import WRITERS, check_packages, write_file
+from zoo.inference.export_files import INT8, check_packages, refresh_files
 from zoo.inference.saved import differs, one_process, refuse_own_modules, unverified
 from zoo.models.searchable import Searchable
 from zoo.nas.pricing import checks_budget, overrun, timed
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.report import write_report
 from zoo.runs.checkpoints import data_identity
-from zoo.runs.folder import EXPORTS, FRONT, SUPERNET, locked
+from zoo.runs.folder import EXPORTS, FRONT, MODEL, SUPERNET, locked
 from zoo.runs.front import Export, add_to_front, read_front
 from zoo.runs.summary import Run
 from zoo.training.context import Context, save_trained
@@ -168,7 +169,7 @@ def export_search(
     flags: dict[str, Any],
     force: bool,
 ) -> None:
-    """With no `targets`, a spread of them. `flags` are checked settings: data and device."""
+    """With no `targets`, a spread of them. The run's own model comes first. `flags` are checked settings."""
     check_packages(suffixes)
     world = one_process(flags.get("device", "auto"))
     with locked(folder):
@@ -177,6 +178,9 @@ def export_search(
         budgets = plan(folder, supernet, targets, unit, force)
         check_writable(folder / FRONT)
         context = None if all(b.done for b in budgets) else _context(run, supernet, flags.get("data"), world)
+        say(f"{folder / MODEL}: this run's model, fine-tuned, {run.summary['val_accuracy']:.2%} on val images")
+        refresh_files(folder / MODEL, suffixes, flags, force)
+        suffixes = [suffix for suffix in suffixes if targets or suffix != INT8]  # Slow, so only where it is asked for.
         seen: dict[tuple[int, ...], Export] = {}
         try:
             for budget in budgets:
@@ -184,22 +188,12 @@ def export_search(
                 export = budget.done or _export(context, supernet, budget, folder, twin)  # type: ignore[arg-type]
                 seen.setdefault(tuple(budget.path), export)
                 _tell(folder, budget, export, supernet, twin, checks_budget(supernet, world))
-                _write_files(folder / budget.folder, suffixes, fresh=not budget.done)
+                refresh_files(folder / budget.folder, suffixes, flags, force, new_weights=not budget.done)
         finally:  # After an error or Ctrl-C too, the report shows what the front holds.
             report = write_report(folder, run.summary)
     if context and context.corrupt:
         warn(f"skipped {len(context.corrupt):,} unreadable images, such as {min(context.corrupt)}")
     _tell_plateau(list(seen.values()))
     say(f"The front is in {folder / FRONT} and {report}")
-    say(f"These inherit the supernet's weights. Fine-tune one with: zoo train --model {folder / budgets[-1].folder}")
-
-
-def _write_files(folder: Path, suffixes: Sequence[str], fresh: bool) -> None:
-    """A file that was there before `fresh` weights is written again, so that none is left with the old ones."""
-    for suffix in WRITERS:
-        path = folder / f"model{suffix}"
-        if path.exists() and not fresh:
-            if suffix in suffixes:
-                say(f"Kept {path}")
-        elif suffix in suffixes or path.exists():
-            write_file(create_model(folder), path)
+    say(f"The model to deploy is {folder / MODEL}. Those in {EXPORTS} only inherit the supernet's weights.")
+    say(f"Fine-tune one with: {shlex.join(['zoo', 'train', '--model', str(folder / budgets[-1].folder)])}")

@@ -7,7 +7,6 @@ import os
 import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +15,15 @@ import torch
 from zoo.data import Split
 from zoo.data.decode import CorruptImage, is_image_name, read_image
 from zoo.data.listing import walk
-from zoo.data.stores import FileStore, Names
+from zoo.data.load import crop_notice
+from zoo.data.stores import FileStore, Names, file_size
 from zoo.errors import InputError
 from zoo.inference.classes import output_names
 from zoo.inference.saved import Saved, context_for
 from zoo.settings import Settings
 from zoo.training.context import Context
 from zoo.training.world import World
-from zoo.util.console import printable
+from zoo.util.console import printable, warn
 
 VERSION = 1
 
@@ -63,9 +63,7 @@ def find_images(paths: Sequence[str]) -> FileStore:
     names, sizes = Names(), array("q")
     for path in (path for given in paths for path in _files(given)):
         names.append(path)
-        sizes.append(0)
-        with suppress(OSError):  # A broken link is reported when it is read.
-            sizes[-1] = os.path.getsize(path)
+        sizes.append(file_size(path))
     return FileStore("", names, np.frombuffer(sizes, np.int64), np.arange(len(names)))
 
 
@@ -83,6 +81,8 @@ def predict(saved: Saved, store: FileStore, world: World, top: int, batch_size: 
     """One for each file, in order."""
     split, names = Split("given", store, store.labels), output_names(saved)
     context = context_for(saved.model, Settings(batch_size=batch_size, skip_corrupt=True), world, split)
+    if notice := crop_notice(store, context.data.framing):
+        warn(notice)
     first = 0
     for batch in context.scoring(split):
         found = {}

@@ -10,6 +10,7 @@ import torch
 from zoo.data import Data, Split
 from zoo.data.augment import Framing
 from zoo.data.identity import difference, some
+from zoo.deploy.runtime import OnnxModel
 from zoo.errors import InputError
 from zoo.factory import create_model
 from zoo.models.searchable import Searchable
@@ -24,7 +25,7 @@ from zoo.training.world import World
 
 @dataclass(frozen=True)
 class Saved:
-    """`place` is its folder or config, if it is on this disk. `run` is the folder of the run that it belongs to."""
+    """`place` is its folder, config or ONNX file, if it is on this disk. `run` is the folder of its run."""
 
     name: str
     model: Any
@@ -33,7 +34,7 @@ class Saved:
 
     @property
     def trained(self) -> bool:
-        return bool(self.model.zoo_recipe.inherited)
+        return isinstance(self.model, OnnxModel) or bool(self.model.zoo_recipe.inherited)
 
 
 def local_path(name: str, pretrained: bool) -> Path | None:
@@ -48,13 +49,18 @@ def refuse_own_modules(folder: Path) -> None:
     if (folder / "model.safetensors").is_file() and not (folder / CONFIG_NAME).exists():
         raise InputError(
             f"{folder} has weights but no {CONFIG_NAME}, as after a search over your own modules, which only your "
-            "code can build. Use the model that zoo.search returns; zoo.deploy writes it as ONNX or for torch.export."
+            "code can build. For the result of zoo.search, call zoo.deploy.write_onnx(result.model, input_shape, "
+            "'model.onnx'); zoo evaluate and zoo predict take that file."
         )
 
 
 def open_model(name: str, pretrained: bool) -> Saved:
     """A run's folder stands for its model."""
     place = local_path(name, pretrained)
+    if name.lower().endswith(".onnx") and not (place and place.is_dir()):
+        if not (place and place.is_file()):
+            raise InputError(f"there is no file {name}")
+        return Saved(name, OnnxModel.open(place), place, run_around(place.parent))
     if place and is_run(place):
         place = Run.open(place).folder / MODEL
     run = run_around(place) if place else None
@@ -67,7 +73,11 @@ def open_model(name: str, pretrained: bool) -> Saved:
 
 
 def open_classifier(name: str, pretrained: bool) -> Saved:
-    saved = open_model(name, pretrained)
+    return check_classifier(open_model(name, pretrained))
+
+
+def check_classifier(saved: Saved) -> Saved:
+    name = saved.name
     if not saved.trained:
         raise InputError(f"{name} has no trained weights. Give a run or a saved folder, or a name with --pretrained.")
     if not saved.model.num_classes:
@@ -89,8 +99,6 @@ def context_for(model: Any, settings: Settings, world: World, split: Split) -> C
     """Reads images at the model's own size, channels, crop and normalisation. Moves the model to the device."""
     cfg = model.pretrained_cfg
     channels, height, width = cfg["input_size"]
-    # What a config leaves out is what timm would take.
-    crop = cfg.get("crop_pct") or 0.875, cfg.get("interpolation") or "bicubic", cfg.get("crop_mode") or "center"
     data = Data(
         name=split.name,
         classes=(),
@@ -105,7 +113,7 @@ def context_for(model: Any, settings: Settings, world: World, split: Split) -> C
         val=split,
         test=None,
         skip_corrupt=settings.skip_corrupt,
-        framing=Framing(height, width, *crop),
+        framing=Framing.of_config(cfg, height, width),
     )
     model.to(world.device, memory_format=torch.channels_last)
     return Context(settings, world, data)

@@ -10,12 +10,13 @@ from zoo.models.searchable import Searchable
 from zoo.nas.pricing import checks_budget, overrun, timed
 from zoo.nas.strategies import STRATEGIES
 from zoo.report import write_report
+from zoo.runs.accuracy import by_class, commonest_mistakes, majority_warning, recall_line
 from zoo.runs.checkpoints import Checkpoint
 from zoo.runs.folder import MODEL
 from zoo.runs.summary import VERSION, Summary, cost, cost_key, is_search, summary_at, write_summary
-from zoo.training.context import Context, save_trained
+from zoo.training.context import Context, record_data, save_trained
 from zoo.training.loop import Loop
-from zoo.training.scoring import Score, score
+from zoo.training.scoring import Score, score_by_class
 from zoo.util.console import Console
 from zoo.util.files import writing
 
@@ -99,7 +100,7 @@ def finish(
     )
     if summary is None:
         validation = Score(*progress.best["score"])
-        final = validation if data.test is None else score(context, network, data.test)
+        final, confusion = score_by_class(context, network, data.val if data.test is None else data.test)
         corrupt = sorted(set().union(*world.gather(context.corrupt)))
         figures = {
             "version": VERSION,
@@ -112,6 +113,10 @@ def finish(
             "eval_split": "val" if data.test is None else "test",
             "eval_images": final.images,
             "val_accuracy": validation.accuracy,
+            "val_images": validation.images,
+            **by_class(confusion, data.classes),
+            "confusions": commonest_mistakes(confusion, data.classes),
+            "balance_classes": context.settings.balance_classes,
             "best_step": progress.best["step"],
             "best_is_ema": progress.best["ema"],
             "steps": progress.step,
@@ -124,7 +129,7 @@ def finish(
         }
 
         def store() -> dict[str, Any]:
-            for path in (folder / MODEL / name for name in ("model.onnx", "model.pt2")):
+            for path in (folder / MODEL / name for name in ("model.onnx", "model.int8.onnx", "model.pt2")):
                 if path.exists():
                     with writing(path):
                         path.unlink()
@@ -137,6 +142,7 @@ def finish(
 
         summary = world.broadcast_from_rank0(store)
     _tell(console, summary, folder)
+    record_data(network, data)
     return Result(network.eval(), summary, folder)
 
 
@@ -148,6 +154,10 @@ def _tell(console: Console, summary: Summary, folder: Path) -> None:
         ]
         console.say(f"Network found: {summary['architecture'] or ', '.join(picks)}")
     console.say(f"Accuracy: {summary['accuracy']:.2%} on {summary['eval_images']:,} {summary['eval_split']} images")
+    if summary.get("recall"):  # Not in a summary of release 0.1.0.
+        console.say(recall_line(summary))
+    if warning := majority_warning(summary["accuracy"], summary, summary.get("balance_classes", False)):
+        console.warn(warning)
     if is_search(summary):
         unit, predicted, target = summary["cost_unit"], cost(summary, "predicted"), cost(summary, "target")
         measured, checked = summary["measured_ms"], summary.get("measured_checks_budget")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from zoo.report.history import Point
 from zoo.report.markup import Html, figure, join, tag
@@ -24,6 +24,8 @@ class Series:
     style: str = "first"
     line: bool = True
     marks: bool = False
+    meaning: str = ""  # For the legend.
+    intervals: Mapping[Point, tuple[float, float]] = field(default_factory=dict)  # Drawn as a bar through the point.
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,16 @@ def stretched(*children: object, height: int = 100) -> Html:
 def _key(series: Series) -> Html:
     line = tag(f"path.line.{series.style}", d="M-12 0h24") if series.line else None
     mark = tag(f"path.mark.{series.style}", d=_MARKS[series.style]) if series.marks else None
-    return tag("span", tag("svg", line, mark, viewBox="-12 -7 24 14", width=24, height=14), series.name)
+    meaning = f": {series.meaning}" if series.meaning else None
+    return tag(
+        "span", tag("svg", line, mark, viewBox="-12 -7 24 14", width=24, height=14), tag("b", series.name), meaning
+    )
 
 
 def _drawn(series: Series, x: Axis, y: Axis, show: Callable[[float], str]) -> Html:
     lines, marks = [], []
+    for (a, _), (low, high) in series.intervals.items():
+        lines.append(tag(f"path.bar.{series.style}", d=f"M{x.at(a):.1f},{100 - y.at(low):.1f}V{100 - y.at(high):.1f}"))
     for piece in series.pieces:
         if series.line and len(piece) > 1:
             path = "M" + " ".join(f"{x.at(a):.1f},{100 - y.at(b):.1f}" for a, b in piece)
@@ -109,7 +116,8 @@ def chart(
     if not (points := [point for each in series for piece in each.pieces for point in piece]):
         return None
     across = [a for a, _ in points] + [step for steps in (phases or {}).values() for step in steps]
-    x, y = Axis.around(across, 0 if phases else 0.08), Axis.around([b for _, b in points], 0.1)
+    heights = [b for _, b in points] + [end for each in series for ends in each.intervals.values() for end in ends]
+    x, y = Axis.around(across, 0 if phases else 0.08), Axis.around(heights, 0.1)
     if show is percent and y.low < 1 < y.high:
         y = Axis(y.low, 1.0)
     parts = _bands(phases, x) if phases and len(phases) > 1 else []
@@ -125,5 +133,5 @@ def chart(
     parts.append(tag("text", x_name, x="50%", y="100%", dy=33, text_anchor="middle"))
     parts += [_drawn(each, x, y, show) for each in series]
     plot = tag("svg.plot", parts, role="img", aria_label=f"{title}, against {x_name}")
-    legend = tag("div.legend", map(_key, series)) if len(series) > 1 else None
+    legend = tag("div.legend", map(_key, series)) if len(series) > 1 or series[0].meaning else None
     return tag("figure.card", tag("figcaption", title), plot, legend)

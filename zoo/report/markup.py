@@ -3,6 +3,7 @@
 import html
 from collections.abc import Iterable
 
+from zoo.runs.accuracy import interval
 from zoo.util.console import printable
 
 
@@ -42,6 +43,16 @@ def section(title: str, lead: object, *children: object) -> Html:
 def figure(value: float) -> str:
     """Three digits or more, and no exponent for anything that a person would write without one."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.{4 if abs(value) >= 100 else 3}g}"
+
+
+def span_of(accuracy: float, images: int, digits: int = 1) -> str:
+    """The accuracy's 95% interval."""
+    return " to ".join(f"{end:.{digits}%}" for end in interval(accuracy, images))
+
+
+def with_interval(accuracy: float, images: int | None, digits: int = 2) -> Html:
+    soft = tag("small", f" ({span_of(accuracy, images, min(digits, 1))})") if images else None
+    return join(f"{accuracy:.{digits}%}", soft)
 
 
 def finite(value: object) -> bool:

@@ -37,8 +37,11 @@ figcaption { font-weight: 600; font-size: 13px }
 .line.second { stroke-dasharray: 7 2 } .line.third { stroke-dasharray: 2 2 }
 .line.plain { stroke-dasharray: 5 4; stroke-width: 1.5 }
 .mark { fill: currentColor; stroke: var(--card) } .mark.plain { fill: var(--card); stroke: currentColor }
-.legend { display: flex; flex-wrap: wrap; gap: 2px 14px; font-size: 12px; color: var(--soft) }
+.bar { stroke: currentColor; stroke-width: 5; opacity: .25; vector-effect: non-scaling-stroke }
+.legend { display: grid; gap: 2px; font-size: 12px; color: var(--soft) }
+.legend span { padding-left: 29px; text-indent: -29px } .legend b { font-weight: 600 }
 .legend svg { vertical-align: -3px; margin-right: 5px }
+.lead.after { margin-top: 8px; font-size: 12px } small { color: var(--soft); font-size: 11px }
 .network, .stage ol { display: flex; flex-wrap: wrap; align-items: center; justify-content: center }
 .network { gap: 14px 10px; align-items: stretch }
 .stage { display: flex; flex-direction: column; max-width: 100% }
@@ -68,5 +71,14 @@ table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nu
 .rows { white-space: nowrap; text-align: right; font-size: 13px }
 .rows th { color: var(--soft); font-weight: 500 } .rows td { border-top: 1px solid var(--rule) }
 .rows th, .rows td { padding: 5px 0 5px 18px } .rows tr > :first-child { text-align: left; padding-left: 0 }
+figure.scrolls { margin: 0; padding: 12px 14px }
+.matrix { width: auto; margin: 8px 0; white-space: nowrap; text-align: right; font-size: 12px }
+.matrix th { color: var(--soft); font-weight: 500; vertical-align: bottom; max-width: 220px; overflow: hidden;
+  text-overflow: ellipsis }
+.matrix th, .matrix td { padding: 4px 7px } .matrix td { border: 1px solid var(--rule); min-width: 34px }
+.matrix td:nth-last-child(-n + 2) { border: 0; padding-left: 14px }
+.answer span { writing-mode: vertical-rl; rotate: 180deg; max-height: 140px; overflow: hidden; text-overflow: ellipsis }
+.hit { background: color-mix(in srgb, var(--first) var(--share), transparent); font-weight: 700 }
+.miss { background: color-mix(in srgb, var(--second) var(--share), transparent) }
 details { margin-top: 24px } details ul { columns: 200px; margin-top: 8px }
 """

@@ -6,17 +6,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from pydantic import Field
+
 from zoo.errors import InputError, naming
 from zoo.runs import config
 from zoo.runs.folder import CONFIG, MODEL, SUMMARY
 from zoo.settings import Settings
 from zoo.util.checks import MAX_CLASSES
 from zoo.util.files import atomic_write
-from zoo.util.schema import Amount, Count, Int, Schema, check_version, entries, validate, within
-from zoo.util.text import read_json
+from zoo.util.schema import Amount, Count, Float, Int, Schema, check_version, entries, validate, within
+from zoo.util.text import parse_json, read_text
 
 VERSION = 1
 Summary = dict[str, Any]
+_MAX_BYTES = 256 << 20  # It names each class three times.
+_Share = Annotated[Float, within(0, 1)]
 
 
 def is_search(summary: Summary) -> bool:
@@ -40,7 +44,7 @@ def write_summary(run: Path, summary: Summary) -> None:
 def summary_at(run: Path, step: int) -> Summary | None:
     """The run's summary, if it had already finished at this step."""
     try:
-        summary = read_json(run / SUMMARY)
+        summary = parse_json(read_text(run / SUMMARY, _MAX_BYTES))
     except InputError:
         return None
     return summary if summary.get("steps") == step and (run / MODEL).is_dir() else None
@@ -63,6 +67,16 @@ class _Trained(Schema):
     seconds: Amount
 
 
+class _ByClass(Schema):
+    """What the summaries of release 0.1.0 lack."""
+
+    val_images: Count
+    balanced_accuracy: _Share
+    recall: dict[str, _Share] = Field(min_length=1)
+    class_images: dict[str, Annotated[Int, within(1, 10**15)]]
+    confusions: list[tuple[str, str, Count]]
+
+
 class _Searched(_Trained):
     cost_unit: Literal["ms", "MMACs"]
     measured_ms: Amount
@@ -73,6 +87,10 @@ class _Searched(_Trained):
 
 def _check_summary(summary: Summary) -> None:
     check_version(summary.get("version"), VERSION)
+    if summary.keys() & _ByClass.model_fields.keys():
+        classes = validate(_ByClass, summary)
+        if classes.recall.keys() != classes.class_images.keys():
+            raise InputError("recall and class_images must name the same classes")
     if isinstance(found := validate(_Searched if is_search(summary) else _Trained, summary), _Searched):
         for key in (cost_key(name, found.cost_unit) for name in ("target", "predicted")):
             validate(Amount, summary.get(key), key)
@@ -96,7 +114,7 @@ class Run:
                 f"{folder} has not finished. Wait for it, or continue it: zoo train --resume --output {folder}"
             )
         with naming(path):
-            _check_summary(summary := read_json(path))
+            _check_summary(summary := parse_json(read_text(path, _MAX_BYTES)))
         settings = Settings(**config.read_config(str(folder / CONFIG)))
         # One process takes every rank's micro-batches in turn: they are known to fit, and BatchNorm sees the same.
         parts = min(settings.batch_size, settings.accumulate * int(summary["world_size"]))

@@ -73,7 +73,9 @@ class Context:
         settings = self.settings
         augment = Augment(settings.crop, settings.flip, None if plain else settings.rand_augment)
         order: dict[str, Any] = {"batch_size": settings.batch_size, "seed": self.seed_for(purpose), "start": start}
-        return train_batches(self.data, split, augment=augment, **order, **self._loading(unsharded))
+        return train_batches(
+            self.data, split, augment=augment, balance=settings.balance_classes, **order, **self._loading(unsharded)
+        )
 
     def scoring(self, split: Split, unsharded: bool = False) -> Iterator[Batch]:
         """Each image once. A batch is at most a training micro-batch, which is known to fit."""
@@ -92,14 +94,25 @@ class Context:
         return [(part, labels, len(part) * scale) for part, labels in pairs]
 
 
+def record_data(model: Any, data: Data) -> None:
+    """Puts the labels and the preprocessing of training into the model's `pretrained_cfg`, where exports find them."""
+    model.pretrained_cfg = getattr(model, "pretrained_cfg", {}) | {
+        "label_names": list(data.classes),
+        "input_size": (data.channels, data.image_size, data.image_size),
+        "mean": data.mean,
+        "std": data.std,
+        "crop_pct": centre_share(data.image_size),
+        "crop_mode": "center",
+        "interpolation": "bilinear",
+    }
+
+
 def save_trained(context: Context, model: Any, folder: Path) -> None:
     """A model of the user's own classes has no config that could build it: only its weights are stored."""
     data = context.data
     if not context.own_model:
-        # Scoring must see images as training did.
-        model.pretrained_cfg = model.pretrained_cfg | {"interpolation": "bilinear", "crop_mode": "center"}
-        model.pretrained_cfg["crop_pct"] = centre_share(data.image_size)
-        save_model(model, folder, classes=data.classes, input_size=data.image_size, mean=data.mean, std=data.std)
+        record_data(model, data)
+        save_model(model, folder, input_size=data.image_size)
         return
     state = {key: value.cpu().contiguous().clone() for key, value in router.strip(model.state_dict()).items()}
     atomic_write(folder / "model.safetensors", safetensors.torch.save(state))

@@ -23,6 +23,11 @@ class Sheet(NamedTuple):
     rows: list[tuple[int, list[str]]]
 
 
+def trim(cell: str) -> str:
+    """A name as it was meant: without the space and invisible marks around it, or Excel's ="..." for text."""
+    return re.sub(r'^="(.*)"$', r"\1", cell.strip().strip("\u200b\u200e\u200f\u2060\ufeff")).strip()
+
+
 def clean(cell: str) -> str:
     """A cell without what spreadsheets and pasting add: odd spaces and dashes, a text marker, quotes, letter case."""
     text = unicodedata.normalize("NFKC", cell).lower().replace("\u2019", "'")

@@ -3,20 +3,24 @@
 import copy
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from zoo.data.augment import Framing
+from zoo.deploy.metadata import Metadata, with_metadata
 from zoo.errors import InputError
 from zoo.latency.measuring import private_randomness, random_batch
 from zoo.latency.onnx_export import exporting, free_batch, import_extra, open_session, own_onnx, traceable, traced_onnx
+from zoo.models.macs import count_macs
 from zoo.models.searchable import Searchable
 from zoo.util.checks import one_line
 from zoo.util.files import atomic_write
-
-__all__ = ["write_exported", "write_onnx"]
+from zoo.util.schema import validate
 
 _TRACED_BATCH = 2  # A size of 1 would be taken for a constant.
 _CHECKED_BATCHES = (1, 3)
@@ -63,17 +67,71 @@ def _onnx_difference(model: bytes, cases: _Cases) -> str | None:
     return _difference(lambda batch: torch.from_numpy(session.run(None, {"input": batch.numpy()})[0]), cases)
 
 
-def write_onnx(network: nn.Module, input_shape: Sequence[int], path: str | os.PathLike[str]) -> Path:
-    """One file, with float32 `input` and `output` and a free batch size. `input_shape` is (channels, height, width)."""
+def _for_each(channels: int, values: Any) -> list[Any]:
+    listed = np.ravel(values).tolist()
+    return listed * channels if len(listed) == 1 else listed
+
+
+def _describe(network: nn.Module, shape: Sequence[int], output: Tensor, given: dict[str, Any]) -> Metadata:
+    """What is `given`, and else what the network's `pretrained_cfg` says, where that fits it."""
+    cfg = getattr(network, "pretrained_cfg", None)
+    cfg = cfg if isinstance(cfg, Mapping) else {"crop_pct": 1.0, "interpolation": "bilinear"}
+    channels, height, width = map(int, shape)
+    framing, count = Framing.of_config(cfg, height, width), output.shape[1] if output.ndim == 2 else 0
+    values: dict[str, Any] = {
+        "input_size": (channels, height, width),
+        "crop_pct": given.get("crop_pct", framing.share),
+        "crop_mode": framing.mode,
+        "interpolation": framing.interpolation,
+        "macs": count_macs(network, shape),
+    }
+    own = {key: _for_each(channels, cfg[key]) for key in ("mean", "std") if cfg.get(key) is not None}
+    values |= own if [*map(len, own.values())] == [channels] * 2 else {}
+    values |= {key: _for_each(channels, given[key]) for key in ("mean", "std") if key in given}
+    names = given.get("classes", cfg.get("label_names") or ())
+    if "classes" in given and len(names) != count:
+        raise InputError(f"classes has {len(names):,} names, but the network's output has shape {tuple(output.shape)}")
+    values["labels"] = [str(names[index] if len(names) == count else index) for index in range(count)]
+    return validate(Metadata, values)
+
+
+def to_onnx(network: nn.Module, input_shape: Sequence[int], **given: Any) -> bytes:
+    """The content of `write_onnx`'s file, for its keywords."""
     import_extra("onnxruntime")
     with private_randomness(), torch.autocast("cpu", enabled=False), exporting(network, "ONNX"):
         network, cases = _prepare(network, input_shape)
+        metadata = _describe(network, input_shape, cases[0][1], {k: v for k, v in given.items() if v is not None})
         model = own_onnx(network, ["batch", *map(int, input_shape)])
         if model is None or _onnx_difference(model, cases):  # Our own writer does not see hooks.
             model = traced_onnx(network, [random_batch(_TRACED_BATCH, input_shape)], any_batch=True)
             if problem := _onnx_difference(model, cases):
-                raise InputError(f"{path} was not written, because ONNX Runtime disagrees with PyTorch: {problem}")
-    return atomic_write(path, model)
+                raise InputError(f"no file was written, because ONNX Runtime disagrees with PyTorch: {problem}")
+        return with_metadata(model, metadata)
+
+
+def write_onnx(
+    network: nn.Module,
+    input_shape: Sequence[int],
+    path: str | os.PathLike[str],
+    *,
+    classes: Sequence[str] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    crop_pct: float | None = None,
+) -> Path:
+    """Writes any module as one ONNX file, with float32 `input` and `output` and a free batch size.
+
+    The keywords go into the file's metadata. Each defaults to what the network's `pretrained_cfg` says, and the
+    model that `zoo.search` returns has one. `zoo evaluate` and `zoo predict` need a `mean` and a `std`.
+
+    Args:
+        input_shape: (channels, height, width).
+        classes: a name for each output.
+        mean, std: the normalisation that the network expects, of pixels from 0 to 1.
+        crop_pct: the central share of an image's shorter side that it sees. With no `pretrained_cfg`, all of it.
+    """
+    names = None if classes is None else list(classes)
+    return atomic_write(path, to_onnx(network, input_shape, classes=names, mean=mean, std=std, crop_pct=crop_pct))
 
 
 def write_exported(network: nn.Module, input_shape: Sequence[int], path: str | os.PathLike[str]) -> Path:

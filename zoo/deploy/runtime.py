@@ -1,0 +1,59 @@
+"""An ONNX file as a classifier that the commands can score, label with and time."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from zoo.deploy.metadata import read_metadata
+from zoo.errors import InputError, naming
+from zoo.latency.onnx_export import import_extra, open_session
+from zoo.util.checks import one_line
+
+_MAX_BYTES = 2 << 30  # The most that a protocol buffer holds.
+
+
+class OnnxModel(nn.Module):
+    """Runs in ONNX Runtime on the CPU. Its `pretrained_cfg` and `num_classes` come from the file's metadata."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__()
+        import_extra("onnxruntime")
+        try:
+            self._session = open_session(content, torch.get_num_threads())
+        except Exception as error:  # ONNX Runtime's share no base class.
+            raise InputError(f"ONNX Runtime cannot open it: {one_line(error)}") from None
+        metadata = read_metadata(self._session.get_modelmeta().custom_metadata_map)
+        if metadata is None or metadata.mean is None:
+            raise InputError(
+                "it does not say how to prepare its images. Write it again with zoo export MODEL --onnx --force, "
+                "or from Python with zoo.deploy.write_onnx(network, input_shape, path, mean=..., std=...)."
+            )
+        self.content, self.metadata, self.num_classes = content, metadata, len(metadata.labels)
+        self.pretrained_cfg = metadata.model_dump(exclude={"version", "labels", "macs"})
+        if metadata.labels != [str(index) for index in range(self.num_classes)]:
+            self.pretrained_cfg["label_names"] = metadata.labels
+        inputs = self._session.get_inputs()
+        if len(inputs) != 1 or inputs[0].shape[1:] != list(metadata.input_size):
+            raise InputError(f"its metadata gives the input as {metadata.input_size}, which its graph does not take")
+        self.input_name = inputs[0].name
+        if self.num_classes and (shape := self(torch.zeros(2, *metadata.input_size)).shape) != (2, self.num_classes):
+            raise InputError(f"its metadata has {self.num_classes:,} labels, and its output the shape {tuple(shape)}")
+
+    @classmethod
+    def open(cls, path: Path) -> "OnnxModel":
+        with naming(path):
+            try:
+                if os.path.getsize(path) > _MAX_BYTES:
+                    raise InputError(f"it is larger than the limit of {_MAX_BYTES >> 30} GiB")
+                return cls(path.read_bytes())
+            except OSError as error:
+                raise InputError(f"cannot read it: {error.strerror}") from None
+
+    def forward(self, images: Tensor) -> Tensor:
+        try:
+            output = self._session.run(None, {self.input_name: images.cpu().contiguous().numpy()})[0]
+        except Exception as error:
+            raise InputError(f"ONNX Runtime cannot run the model: {one_line(error)}") from None
+        return torch.from_numpy(output).to(images.device)
