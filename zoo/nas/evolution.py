@@ -55,8 +55,8 @@ class Evolution(PhaseRunner):
 
     def _ranked(self) -> list[Path]:
         def fitness(path: Path) -> tuple[float, float]:
-            accuracy, loss, _ = self._scores[path]
-            return -accuracy, math.inf if math.isnan(loss) else loss
+            score = self._scores[path]
+            return -score.merit, math.inf if math.isnan(score.loss) else score.loss
 
         return sorted(self._scores, key=fitness)[: max(2, self._context.settings.population // 4)]
 
