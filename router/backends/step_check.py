@@ -20,7 +20,7 @@ _CONNECT = timedelta(seconds=60)
 
 
 def header_row(streams: Sequence[tuple[int, int]], routes: object, plan: int) -> list[int]:
-    """What one rank says of its step. `plan` is a digest of the tensors that it will send."""
+    """What one rank says of its step. `plan` is a digest of which parameters it trains."""
     return [1, digest([seed for seed, _ in streams]), sum(step for _, step in streams), digest(routes), plan]
 
 

@@ -23,7 +23,7 @@ from ..gate_base import BaseGate
 from ..handshake import several_ranks
 from ..references import WeakList
 from ..sync import agree, share_after_join
-from ..tensors import tensors_in
+from ..tensors import digest, tensors_in
 from ..tie import Grads, anchor, is_inert, tie
 from .proxies import use_proxies
 from .step_check import StepCheck, header_row, not_averaged
@@ -203,8 +203,9 @@ class StockDDPBackend(Backend):
     def _send_header(self) -> None:
         if (check := self._checker()) is not None and not check.is_open and (ddp := self._ddp()) is not None:
             drawn = [(f.route, f.mode.phase or "weights", f.pairs) for f in self._forwards if f.drawn_at]
-            routes = None if self._reducer.finds_unused else drawn  # There, ranks may replay different routes.
-            row = header_row([engine.stream.get() for engine in self._engines], routes, 0)
+            # With `find_unused_parameters`, DDP copes with ranks that replay other routes or freeze other weights.
+            routes, frozen = (None, 0) if self._reducer.finds_unused else (drawn, digest(self._reducer.frozen))
+            row = header_row([engine.stream.get() for engine in self._engines], routes, frozen)
             check.send_header(row, self._reducer.stray(ddp))
 
     def _after_backward(self) -> None:

@@ -23,6 +23,7 @@ class StockReducer:
         self._index = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self.reported: set[int] = set()
         self.zeroed: set[int] = set()  # Their `.grad` was None, and should be so again.
+        self.frozen: list[int] = []  # As the last forward began.
         self.finds_unused = ddp.find_unused_parameters and not ddp.static_graph
         self.is_first_step = internals.take_over_first_step(ddp)  # Of `static_graph`, which learns the graph from it.
         self._fills_zeros, self._needs_values = not self.finds_unused, ddp.find_unused_parameters
@@ -41,6 +42,7 @@ class StockReducer:
         self.parameters, self._handles, self._index, self.zeroed = [], [], {}, set()
 
     def begin(self, ddp: DistributedDataParallel) -> None:
+        self.frozen = [index for index, parameter in enumerate(self.parameters) if not parameter.requires_grad]
         # With `find_unused_parameters`, DDP itself leaves alone what got no gradient on any rank. But under `join`,
         # a rank that has run out of inputs keeps reporting the parameters of its last step as used.
         self._fills_zeros |= internals.joining(ddp)

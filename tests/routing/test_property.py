@@ -2,12 +2,14 @@
 
 import contextlib
 import random
+import re
 
 import pytest
 
+from . import disturbances as d
 from . import patterns as p
-from .nets import BN, LIN, PACKS, SAME, ZERO
-from .twin import OPTIMIZERS, Twin
+from .nets import BN, LIN, PACKS, SAME, SLICED, ZERO
+from .twin import OPTIMIZERS, Twin, assert_same_everywhere
 
 # Stock DDP wants one pattern throughout, and has limits of its own: see `test_stock_limits.py`.
 STOCK = [p.search, p.architecture_first, p.backward_after_the_phase, p.accumulate_after_step_0, p.two_forwards]
@@ -38,7 +40,7 @@ def tree(rng, depth, wraps):
         return kind, rng.choice([0.2, 0.5, 0.8, 1.0]), below()
     if kind == "choice":
         return "res", ("choice", below(), *[rng.choice([below(), SAME, ZERO]) for _ in range(rng.randrange(3))])
-    return (kind, below(), below()) if kind == "seq" else (kind, below())
+    return (kind, below(), below()) if kind in ("seq", "depth") else (kind, below())
 
 
 def with_route(pattern, rng):
@@ -80,3 +82,53 @@ def check_seed(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_network_trained_in_a_random_way_matches_the_reference(seed):
     check_seed(seed)
+
+
+HARMLESS = [d.monitor_in_a_thread, d.train_a_copy, d.failing_once]
+HARMFUL = [d.extra_forward, d.later_stream, d.unfreeze, d.freeze, d.new_head, d.load_with_assign]
+HARD = [p.search, p.accumulate, p.sandwich, p.two_forwards, p.r1_penalty, p.penalty_alone, p.adversarial]
+
+
+def disturb(twin, disturbance, ranks):
+    """Returns the context for the next step."""
+    twin.same_buffers = False  # A further forward moves BatchNorm's statistics.
+    if disturbance is d.failing_once:
+        return d.failing_once(twin, twin.rank in ranks)
+    if twin.rank in ranks:
+        disturbance(twin)
+    if disturbance in (d.new_head, d.load_with_assign):
+        twin.optimizers = [OPTIMIZERS["sgd"](model.parameters()) for model in (twin.model, twin.plain)]
+    return contextlib.nullcontext()
+
+
+def run_disturbed(seed):
+    rng = random.Random(seed)
+    wrapper = ["default", "static", "distribute", "static-views"][seed % 4]
+    trees = [tree(rng, 2, ["depth", "ours"]) for _ in range(3)]
+    twin = Twin(wrapper, ("seq", LIN, ("frozen", LIN), SLICED, *trees, ("res", ("choice", LIN, ZERO))))
+    plan = {step: rng.choice(HARMLESS) for step in rng.sample(range(6), 2)} | {rng.randrange(6): rng.choice(HARMFUL)}
+    seen = []
+    for step in range(6):
+        pattern, context, error = rng.choice(HARD), contextlib.nullcontext(), None
+        if step in plan:
+            seen.append((plan[step], ranks := rng.choice([[0], [1], [0, 1]])))
+            context = disturb(twin, plan[step], ranks)
+        try:
+            with context:
+                twin.step(pattern)
+        except RuntimeError as raised:
+            error = raised
+        except AssertionError as wrong:
+            raise AssertionError(f"{wrapper}, {pattern.__name__}, after {seen}, {trees}") from wrong
+        assert_same_everywhere(error is None)
+        if error is not None:
+            assert any(disturbance in HARMFUL for disturbance, _ in seen), error
+            assert re.search("rank|router.distribute", str(error)), error
+            return
+    twin.check()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("seed", range(32))
+def test_a_disturbed_run_is_exact_or_every_rank_raises(seed):
+    run_disturbed(seed)
