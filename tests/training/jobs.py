@@ -93,6 +93,7 @@ def _job_main(flags, folder, log, patch):
     for number in (1, 2):
         os.dup2(descriptor, number)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     import torch
 
     from zoo.cli import main

@@ -33,6 +33,7 @@ def start_endless(jobs, shapes, *flags):
 SIGNALS = {
     "SIGTERM to the launcher": (signal.SIGTERM, lambda job, number: os.kill(job.pid, number)),
     "SIGTERM to one rank": (signal.SIGTERM, lambda job, number: os.kill(job.ranks()[1], number)),
+    "a closed terminal": (signal.SIGHUP, lambda job, number: os.killpg(job.pid, number)),
     "Ctrl-C": (signal.SIGINT, lambda job, number: os.killpg(job.pid, number)),
 }
 
@@ -59,6 +60,14 @@ def test_a_killed_process_ends_the_job_with_no_orphans(jobs, shapes, victim):
     wait_for(lambda: not processes(job.log), 10)
     assert victim == "launcher" or f"{victim} was killed by SIGKILL" in job.output
     assert "Traceback" not in job.output
+
+
+def test_a_run_that_lost_a_loading_process_says_so_and_resumes(jobs, shapes):
+    job = start_endless(jobs, shapes, "--workers", 1, "--nproc", 1, "--warmup-epochs", 0)
+    os.kill(job.ranks()[0], signal.SIGKILL)
+    assert job.wait(60) == 1
+    assert "lower --workers. Continue with --resume" in job.output and "Traceback" not in job.output
+    jobs.run("--resume", "--output", "run", "--workers", 0, "--epochs", 1, "--finetune-epochs", 0, nproc=1)
 
 
 def lose_rank_1_between_slow_polls():
@@ -167,7 +176,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(jobs, shapes):
 
 def test_a_second_run_on_a_live_folder_is_refused(jobs, shapes):
     job = start_endless(jobs, shapes)
-    assert "in use by a run that is still going" in jobs.run("--resume", "--output", "run", code=2)
+    assert "in use by a run or an export that is still going" in jobs.run("--resume", "--output", "run", code=2)
     steps = (jobs.folder / "run" / "metrics.jsonl").read_text().count("\n")  # Its last line may be half written.
     time.sleep(0.2)
     os.kill(job.pid, signal.SIGTERM)
@@ -193,9 +202,7 @@ def test_ranks_that_disagree_write_no_checkpoint(jobs, shapes):
 
 
 def damage_after_the_start(path):
-    """With its size kept: a file of another size is other data, which a resumed run refuses."""
-    rubbish = b"x" * path.stat().st_size
-    before_step(1, lambda: path.write_bytes(rubbish))
+    before_step(1, lambda: path.write_bytes(b"rubbish"))
 
 
 @pytest.mark.parametrize("name", ["train/down/7.png", "val/plain/4.png", "test/plain/3.png"])

@@ -12,6 +12,7 @@ from zoo import __version__
 from zoo.cli.flags import COMMANDS
 from zoo.errors import InputError
 from zoo.util.checks import suggest
+from zoo.util.console import print_error
 
 __all__ = ["main"]
 
@@ -53,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would fail again as it exits.
         return 141  # As a shell reports a command that SIGPIPE ended.
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print_error(str(error))
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -10,6 +10,7 @@ from zoo.pretrained.recipe import describe
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.sources import Source, is_remote, local_weights, resolve
 from zoo.save import write_folder
+from zoo.util.console import say
 
 
 def _check(name: str, source: Source, args: argparse.Namespace) -> None:
@@ -47,4 +48,4 @@ def run(args: argparse.Namespace) -> None:
     for name, source in sources.items():
         _check(name, source, args)
     for name, source in sources.items():
-        print(f"{name}: {_fetch(name, source, cache, args.output)}")
+        say(f"{name}: {_fetch(name, source, cache, args.output)}")

@@ -15,6 +15,7 @@ from zoo.latency.sheet import write_template
 from zoo.latency.table import distinct_layers
 from zoo.models.space import SMALL_IMAGES, Space, open_space
 from zoo.util.checks import MAX_IMAGE_SIZE, channel_count, check_int, class_count
+from zoo.util.console import say
 from zoo.util.files import check_writable
 
 NOISY_SPREAD = 0.25
@@ -49,11 +50,11 @@ def _report(table: Table, space: Space, *sizes: int) -> None:
     costs = [[table.price(layer) if layer else 0.0 for layer in row] for row in rows]
     least, most = (table.predict(fixed) + sum(map(pick, costs)) for pick in (min, max))
     spread, error = table.spread or 0.0, table.calibration.error or 0.0
-    print(f"hardware: {', '.join(f'{key} {value}' for key, value in table.hardware.items())}")
-    print(f"this space's networks take {least:.4g} to {most:.4g} ms")
-    print(f"spread of repeats {spread:.1%}; error on {table.calibration.networks} whole networks {error:.1%}")
+    say(f"hardware: {', '.join(f'{key} {value}' for key, value in table.hardware.items())}")
+    say(f"this space's networks take {least:.4g} to {most:.4g} ms")
+    say(f"spread of repeats {spread:.1%}; error on {table.calibration.networks} whole networks {error:.1%}")
     if spread > NOISY_SPREAD or error > POOR_FIT:
-        print("that is high: measure again when the machine is idle, or with more --seconds")
+        say("that is high: measure again when the machine is idle, or with more --seconds")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -62,13 +63,13 @@ def run(args: argparse.Namespace) -> None:
     setup = Setup(args.device or ("cuda" if gpu else "cpu"), args.runtime, args.batch_size, args.threads)
     if template:
         path, rows = write_template(*_subject(args), args.output or "latency-template", setup.batch_size, args.force)
-        print(f"wrote {path}, and {rows} ONNX files in {path.parent / 'layers'}")
-        print(f"time each file on your device, fill in the ms column, and search with --latency-table {path}")
+        say(f"wrote {path}, and {rows} ONNX files in {path.parent / 'layers'}")
+        say(f"time each file on your device, fill in the ms column, and search with --latency-table {path}")
         return
     path, subject = _table_path(args), _subject(args)
     setup = replace(setup, batch_size=args.batch_size or batch_for(setup.device, subject[1]))
-    print(f"timing {len(distinct_layers(*subject))} layers at {subject[1]} px: {setup}", flush=True)
+    say(f"timing {len(distinct_layers(*subject))} layers at {subject[1]} px: {setup}")
     table = profile(*subject, setup, seconds=args.seconds)
     table.save(path)
     _report(table, *subject)
-    print(f"wrote {path}; search with --latency-table {path}")
+    say(f"wrote {path}; search with --latency-table {path}")

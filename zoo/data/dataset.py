@@ -1,6 +1,7 @@
 """A data set as a reader finds it (`Source`), the images held out of it, and how the trainer sees it (`Data`)."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ class Source:
     flip: bool = True
     notes: tuple[str, ...] = ()
     held_out: int | None = None  # images in each held-out split, where the usual share is not wanted
+    divide: "Callable[[int, bool], dict[str, Split]] | None" = None  # in place of `make_splits`; see `Roster`
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +81,8 @@ def generator(seed: int, purpose: str, *counters: int) -> np.random.Generator:
 
 def make_splits(source: Source, seed: int, search: bool) -> dict[str, Split]:
     """`train` and `val`, `arch` for a search, and `test` where the data has one."""
+    if source.divide:
+        return source.divide(seed, search)
     wanted = ["val"] * (source.val is None) + ["arch"] * search
     labels = source.train.labels
     spare = _spare_images(labels, generator(seed, "hold out"))

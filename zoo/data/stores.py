@@ -79,17 +79,17 @@ class ShardStore:
     sizes: np.ndarray
     labels: np.ndarray
 
-    def _shard(self, index: int) -> str:
+    def shard(self, index: int) -> str:
         return self.shards[int(np.searchsorted(self.ends, index, side="right"))]
 
     def path(self, index: int) -> str:
-        return f"{self._shard(index)}:{self.names[index]}"
+        return f"{self.shard(index)}:{self.names[index]}"
 
     def open(self, index: int) -> IO[bytes]:
         if self.sizes[index] > MAX_MEMBER_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_MEMBER_BYTES // 2**20} MiB")
         # Opened for each read: a kept handle would share its position among forked workers.
-        with open(self._shard(index), "rb") as file:
+        with open(self.shard(index), "rb") as file:
             file.seek(int(self.offsets[index]))
             return io.BytesIO(file.read(int(self.sizes[index])))
 

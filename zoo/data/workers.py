@@ -18,7 +18,7 @@ from zoo.errors import InputError
 
 T = TypeVar("T")
 MAX_DEFAULT_WORKERS = 16
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_STOP_SIGNALS = {getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)}
 _LINUX = sys.platform == "linux"
 
 

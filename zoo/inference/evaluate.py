@@ -16,6 +16,7 @@ from zoo.data.load import crop_notice, open_source
 from zoo.errors import InputError
 from zoo.inference.classes import match
 from zoo.inference.saved import Saved, context_for, differs, unverified
+from zoo.runs import rosters
 from zoo.runs.accuracy import Confusion, by_class, interval, majority_warning
 from zoo.runs.checkpoints import data_identity
 from zoo.runs.summary import Run
@@ -54,6 +55,11 @@ class Selection:
 
 
 def open_run_data(run: Run | None, data: str | None, skip_corrupt: bool) -> Source:
+    source = _open(run, data, skip_corrupt)
+    return roster.matched(source) if run and (roster := rosters.load(run.folder)) else source
+
+
+def _open(run: Run | None, data: str | None, skip_corrupt: bool) -> Source:
     if data is not None:
         return open_source(data, skip_corrupt)
     if run is None:
@@ -65,6 +71,8 @@ def open_run_data(run: Run | None, data: str | None, skip_corrupt: bool) -> Sour
 
 
 def _is_own(run: Run, source: Source, given: bool, warn: Warn) -> bool:
+    if source.divide:  # The run's roster has vouched for it.
+        return True
     known = data_identity(run.folder)
     shape = [(known or {}).get(key, 0) for key in ("channels", "image_size")]  # The model decides these, not the data.
     try:

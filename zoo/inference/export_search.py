@@ -20,6 +20,7 @@ from zoo.models.searchable import Searchable
 from zoo.nas.pricing import checks_budget, overrun, timed
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.report import write_report
+from zoo.runs import rosters
 from zoo.runs.checkpoints import data_identity
 from zoo.runs.folder import EXPORTS, FRONT, MODEL, SUPERNET, locked
 from zoo.runs.front import Export, add_to_front, read_front
@@ -106,6 +107,8 @@ def _context(run: Run, supernet: Any, source: str | None, world: World) -> Conte
         if source:
             raise
         raise InputError(f"the run's own data cannot be opened. If it has moved, give --data. ({error})") from None
+    if roster := rosters.load(run.folder):
+        data = roster.restored(data, settings.seed) or data
     if change := differs(run, data.identity, known := data_identity(run.folder)):
         raise InputError(f"{data.name} is not the data that the search ran on: {change}. Give that data as --data.")
     if known is None:

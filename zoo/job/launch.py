@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 import uuid
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -25,8 +26,10 @@ from zoo.job.finish import Result
 from zoo.job.run import run_job
 from zoo.runs.config import with_config
 from zoo.settings import check
-from zoo.training.world import STOPS, Stopped, World, cores, gpus_for
+from zoo.training.advice import is_out_of_memory
+from zoo.training.world import Stopped, World, cores, gpus_for, stop_signals
 from zoo.util.checks import one_line
+from zoo.util.console import print_error, printable
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_POOLED = 32 << 20  # glibc's own limit.
@@ -59,6 +62,7 @@ def launch(flags: dict[str, Any]) -> int:
         rdzv_endpoint="localhost:0",
         local_addr="localhost",
         max_restarts=0,
+        signals_to_handle=",".join(number.name for number in stop_signals()),
         # Forking saves each rank its imports. But where there is a GPU, even a job on the CPU asks CUDA about it,
         # which fails after a fork: the launcher has asked first.
         start_method="fork" if sys.platform == "linux" and not torch.accelerator.device_count() else "spawn",
@@ -73,7 +77,8 @@ def launch(flags: dict[str, Any]) -> int:
         rank, failure = min(failed.failures.items(), key=lambda item: item[1].exitcode)
         if failure.exitcode >= 0:
             return failure.exitcode
-        print(f"error: rank {rank} was killed by {failure.signal_name()}. Continue with --resume.", file=sys.stderr)
+        memory = " If the system did that for lack of memory, raise --accumulate too." * (failure.exitcode == -9)
+        print_error(f"rank {rank} was killed by {failure.signal_name()}. Continue with --resume.{memory}")
         return 128 - failure.exitcode
     return 0
 
@@ -87,7 +92,7 @@ def _exit_with_launcher(launcher: int) -> None:
 def _rank_main(flags: dict[str, Any]) -> int:
     if launched := "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_exit_with_launcher, args=(os.getppid(),), daemon=True).start()
-        for number in STOPS:
+        for number in stop_signals():
             signal.signal(number, signal.SIG_DFL)  # Until training starts there is nothing to save.
     keep_freed_memory()
     world = World()
@@ -96,8 +101,9 @@ def _rank_main(flags: dict[str, Any]) -> int:
     code = _run(world, flags)
     if code and (launched or world.size > 1):
         # At once: an orderly exit could wait for a dead peer, or for a launcher that is waiting for this rank.
-        sys.stdout.flush()
-        sys.stderr.flush()
+        with suppress(OSError):  # The terminal may have gone.
+            sys.stdout.flush()
+            sys.stderr.flush()
         os._exit(code)
     world.close()
     return code
@@ -109,15 +115,21 @@ def _run(world: World, flags: dict[str, Any]) -> int:
             run_job(world, flags)
         except (InputError, Stopped) as error:  # Raised on every rank.
             if isinstance(error, InputError) and world.local_rank == 0:
-                print(f"error: {error}", file=sys.stderr, flush=True)
+                print_error(str(error))
             world.gather(None)  # The first rank to leave has the launcher end the others.
             return 128 + error.signal_number if isinstance(error, Stopped) else 2
     except Exception as error:
-        if isinstance(error, router.OutOfStepError | dist.DistError) or "gloo/transport" in str(error):
-            print(f"error: rank {world.rank} cannot go on with the others: {one_line(error)}", file=sys.stderr)
+        if is_out_of_memory(error):
+            print_error(f"rank {world.rank}: " * (world.size > 1) + (str(error).replace("\n", " ") or "out of memory"))
+            return 2
+        if str(error).startswith("DataLoader worker"):
+            advice = "If memory ran out, lower --workers. Continue with --resume."
+            print_error(f"rank {world.rank} lost a process that loads its images ({one_line(error)}). {advice}")
+        elif isinstance(error, router.OutOfStepError | dist.DistError) or "gloo/transport" in str(error):
+            print_error(f"rank {world.rank} cannot go on with the others: {one_line(error)}")
             time.sleep(_GRACE)  # The launcher names only the first rank that it finds dead, which must not be this one.
         else:
-            traceback.print_exc()
+            print(*map(printable, traceback.format_exc().splitlines()), sep="\n", file=sys.stderr)
         return 1
     return 0
 

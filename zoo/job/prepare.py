@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from zoo.data import Augment, Data, check_unchanged, load_data, steps_per_epoch
+from zoo.data.roster import Roster
 from zoo.errors import InputError
 from zoo.factory import create_model
 from zoo.latency.onnx_export import import_extra
@@ -20,6 +22,8 @@ from zoo.nas.custom import Custom
 from zoo.nas.strategies import STRATEGIES, default_estimator
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.sources import resolve
+from zoo.runs import rosters
+from zoo.runs.folder import run_around
 from zoo.runs.metrics import require_tensorboard
 from zoo.settings import OPTIONS, Settings, fill, flag
 from zoo.training.optimizing import make_optimizer
@@ -70,8 +74,14 @@ def kind_of(settings: Settings, console: Console, own_model: bool) -> Kind:
     return Kind(searches, trained, config is not None, size, published.input_size[-1] if published else size)
 
 
-def open_data(settings: Settings, kind: Kind, world: World, saved: dict[str, Any] | None) -> Data:
-    """Collective. Each rank reads its own machine's copy, which must be the same as rank 0's."""
+def open_data(
+    settings: Settings, kind: Kind, world: World, folder: Path, saved: dict[str, Any] | None
+) -> tuple[Data, Roster | None]:
+    """Collective. Each rank reads its own machine's copy, which must be the same as rank 0's.
+
+    After an unreadable image the data may have changed. A roster then divides it, and is returned: the run's own, or
+    that of the run which trained the model.
+    """
     with world.raise_on_all_ranks():
         data = load_data(
             settings.data,
@@ -80,14 +90,22 @@ def open_data(settings: Settings, kind: Kind, world: World, saved: dict[str, Any
             search=kind.searches,
             skip_corrupt=settings.skip_corrupt,
         )
-        if saved:
-            check_unchanged(saved["data"], data)
     first = world.broadcast_from_rank0(lambda: data.identity)
     with world.raise_on_all_ranks():
         if data.identity != first:
             keys = ", ".join(key for key in first if first[key] != data.identity[key])
             raise InputError(f"rank {world.rank}'s copy of {data.name} differs from rank 0's, in its {keys}")
-    return data
+    run = folder if saved else run_around(Path(settings.model).expanduser())
+    skipped = next(iter(saved["corrupt"]), None) if saved else None
+    roster = world.broadcast_from_rank0(lambda: run and rosters.load(run, skipped))
+    with world.raise_on_all_ranks():
+        if roster and (divided := (roster.restored if saved else roster.divided)(data, settings.seed)):
+            data = divided
+        else:
+            roster = None
+        if saved:
+            check_unchanged(saved["data"], data)
+    return data, roster
 
 
 def build_model(settings: Settings, kind: Kind, data: Data) -> tuple[Any, Settings]:

@@ -1,7 +1,9 @@
 """A run from start to end. Rank 0 reads the config, the checkpoint and the table, and tells the others."""
 
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ import torch
 from torch import nn
 
 from zoo.data import steps_per_epoch
+from zoo.data.decode import CorruptImage
+from zoo.data.roster import Roster
 from zoo.errors import InputError
 from zoo.job import finish, prepare
 from zoo.job.defaults import make_phases, with_defaults
@@ -17,9 +21,11 @@ from zoo.models.searchable import Searchable
 from zoo.nas import pricing
 from zoo.nas.custom import Custom
 from zoo.nas.strategies import STRATEGIES
-from zoo.runs import checkpoints, config
-from zoo.runs.folder import SUPERNET, claim
+from zoo.runs import checkpoints, config, rosters
+from zoo.runs.folder import ROSTER, SUPERNET, claim
+from zoo.runs.summary import summary_at
 from zoo.settings import Settings
+from zoo.training import advice
 from zoo.training.context import Context, save_trained
 from zoo.training.loop import Loop
 from zoo.training.phase import Phase
@@ -36,9 +42,11 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
     console = Console(speaks=world.rank == 0 and not quiet)
     with ExitStack() as stack:
         folder, settings, saved = world.broadcast_from_rank0(lambda: _open_run(stack, flags, console))
+        if world.rank == 0:
+            stack.enter_context(_noting_unreadable(folder))
         world.use(settings.device)
         world.on_rank0(lambda: prepare.check_settings(settings, world))
-        context, model = _set_up(world, settings, own_model, saved, console)
+        context, model, roster = _set_up(world, settings, own_model, folder, saved, console)
         settings, data = context.settings, context.data
         phases = make_phases(settings, model, context.per_epoch)
         if saved:
@@ -47,7 +55,7 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
         finish.announce(console, context, model, folder, saved)
 
         stack.enter_context(deferred_stops())
-        world.on_rank0(lambda: config.write_inputs(folder, settings, getattr(model, "latency_table", None)))
+        world.on_rank0(lambda: _write_inputs(context, model, roster, phases[-1], folder, saved, console))
         constants = {
             "settings": config.stored(settings),
             "data": data.identity,
@@ -57,29 +65,73 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
         }
         loop = stack.enter_context(closing(Loop(context, console, folder, constants, saved)))
         first_step = loop.progress.step
+        stack.enter_context(_advising_on_memory(context, model, folder, loop))
+        stack.enter_context(loop.saying_how_to_resume())
         console.start(first_step, sum(phase.steps for phase in phases))
         network = _train(context, loop, model, phases, folder, saved, console)
         console.stop()
-        return finish.finish(context, console, folder, network, model, loop, first_step)
+        result = finish.finish(context, console, folder, network, model, loop, first_step)
+        for skipped in result.summary.get("skipped_file_names", [])[:1]:
+            world.on_rank0(partial(rosters.note_unreadable, folder, skipped))
+        return result
 
 
 def _open_run(stack: ExitStack, flags: dict[str, Any], console: Console) -> tuple[Path, Settings, Saved]:
     given = config.for_new_run(flags)
     settings = Settings(**given)
-    folder = stack.enter_context(claim(settings.output, settings.model, settings.resume))
+    folder = stack.enter_context(claim(settings.output, settings.model, settings.resume, settings.latency_table))
     saved = checkpoints.load_newest(folder, console.warn) if settings.resume else None
     if saved:
-        settings, changes = config.resumed(saved["settings"], given)
+        settings, changes = config.resumed(saved["settings"], given, saved["progress"]["step"])
         for change in changes:
             console.warn(change)
     return folder, settings, saved
 
 
+@contextmanager
+def _noting_unreadable(folder: Path) -> Iterator[None]:
+    """The error says to replace or remove the image, so from now on the run must take data that has changed."""
+    try:
+        yield
+    except CorruptImage as error:
+        rosters.note_unreadable(folder, error.path)
+        raise
+
+
+@contextmanager
+def _advising_on_memory(context: Context, model: nn.Module, folder: Path, loop: Loop) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not advice.is_out_of_memory(error):
+            raise
+        can_checkpoint = hasattr(model.model if isinstance(model, Custom) else model, "set_grad_checkpointing")
+        text = advice.out_of_memory(context.settings, context.world.size, folder, can_checkpoint, not loop.saved_step)
+        raise (MemoryError if isinstance(error, MemoryError) else torch.OutOfMemoryError)(text) from error
+
+
+def _write_inputs(
+    context: Context, model: nn.Module, roster: Roster | None, last: Phase, folder: Path, saved: Saved, console: Console
+) -> None:
+    """Leaves a finished run as it is: its config must go on describing its result."""
+    settings = context.settings
+    if saved and summary_at(folder, (progress := saved["progress"])["step"]) and progress["phase"] == last.name:
+        out_of_patience = settings.patience and progress["stale"] >= settings.patience
+        if progress["phase_step"] >= last.steps or out_of_patience:
+            console.say("The run has finished, and stays as it is.")
+            return
+    if settings.resume and not saved:
+        console.warn(f"{folder} has no checkpoint to resume, so the run starts from step 0")
+    config.write_inputs(folder, settings, getattr(model, "latency_table", None))
+    if not (saved and (folder / ROSTER).exists()) and (roster := Roster.of(context.data, roster)):
+        rosters.save(folder, roster)
+
+
 def _set_up(
-    world: World, settings: Settings, own_model: nn.Module | None, saved: Saved, console: Console
-) -> tuple[Context, Any]:
+    world: World, settings: Settings, own_model: nn.Module | None, folder: Path, saved: Saved, console: Console
+) -> tuple[Context, Any, Roster | None]:
     kind = world.broadcast_from_rank0(lambda: prepare.kind_of(settings, console, own_model is not None))
-    data = prepare.open_data(settings, kind, world, saved)
+    data, roster = prepare.open_data(settings, kind, world, folder, saved)
     if data.notice:
         console.say(data.notice)
     if kind.trained and kind.trained_size and kind.trained_size >= 2 * data.image_size:
@@ -111,7 +163,7 @@ def _set_up(
     if settings.pretrained or (kind.saved and kind.trained):  # The weights expect their own normalisation.
         data = replace(data, mean=tuple(model.pretrained_cfg["mean"]), std=tuple(model.pretrained_cfg["std"]))
     context = Context(settings, world, data, set(saved["corrupt"] if saved else ()), own_model is not None)
-    return context, model.to(world.device, memory_format=torch.channels_last)
+    return context, model.to(world.device, memory_format=torch.channels_last), roster
 
 
 def _check_length(saved: checkpoints.Checkpoint, settings: Settings, phases: list[Phase]) -> None:

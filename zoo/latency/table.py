@@ -164,10 +164,10 @@ class Table:
             problem += f" Its row would be named {key_of(layer)}."
             flags += " --template"
         elif self.setup:
-            usual = asdict(Setup()) | {"batch_size": Setup(self.setup.device).batch_size}
+            usual = asdict(Setup()) | {"batch_size": 1 if self.setup.device == "cpu" else None}
             changed = {key: value for key, value in asdict(self.setup).items() if value != usual[key]}
             flags += "".join(f" --{key.replace('_', '-')} {value}" for key, value in changed.items())
-        return InputError(f"{problem}\nMeasure one for this space with: zoo profile --model proxyless {flags}")
+        return InputError(f"{problem} Measure one for this space with: zoo profile --model proxyless {flags}")
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -1,6 +1,5 @@
 """Checkpoints: written whole, checked when read, and unable to run code."""
 
-import re
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any, BinaryIO
 import torch
 
 from zoo.errors import InputError, naming
-from zoo.runs.folder import CHECKPOINTS
+from zoo.runs.folder import CHECKPOINTS, checkpoints_in
 from zoo.util.checks import one_line
 from zoo.util.files import atomic_write, writing
 from zoo.util.schema import check_version
@@ -20,13 +19,9 @@ KEPT = 2
 Checkpoint = dict[str, Any]
 
 
-def _listed(folder: Path) -> list[tuple[int, Path]]:
-    """Newest first."""
-    matches = [(re.fullmatch(r"step-(\d+)\.pt", path.name), path) for path in (folder / CHECKPOINTS).glob("*")]
-    return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+def save(folder: Path, step: int, state: dict[str, Any], sound_step: int) -> None:
+    """Keeps the newest ones, and the newest up to `sound_step`, to which a run that diverges goes back."""
 
-
-def save(folder: Path, step: int, state: dict[str, Any]) -> None:
     def write(file: BinaryIO) -> None:
         try:
             torch.save({"version": VERSION} | state, file)
@@ -35,9 +30,22 @@ def save(folder: Path, step: int, state: dict[str, Any]) -> None:
 
     atomic_write(folder / CHECKPOINTS / f"step-{step:09d}.pt", write)
     # Those of a later step were set aside as damaged, or this run would have resumed from them.
-    for path in [path for _, path in _listed(folder)[KEPT:]] + list((folder / CHECKPOINTS).glob(".*.partial")):
+    listed = checkpoints_in(folder)
+    sound = next((path for at, path in listed if at <= sound_step), None)
+    for path in [path for _, path in listed[KEPT:] if path != sound] + list((folder / CHECKPOINTS).glob(".*.partial")):
         with suppress(OSError):
             path.unlink()
+
+
+def go_back(folder: Path, sound_step: int) -> int | None:
+    """Sets aside the checkpoints after `sound_step`, if one is then left, and returns that one's step."""
+    listed = checkpoints_in(folder)
+    left = next((at for at, _ in listed if at <= sound_step), None)
+    for at, path in listed:
+        if left is not None and at > left:
+            with writing(path):
+                path.replace(path.with_suffix(".diverged"))
+    return left
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -53,7 +61,7 @@ def _read(path: Path) -> dict[str, Any]:
 def load_newest(folder: Path, warn: Callable[[str], None]) -> dict[str, Any] | None:
     """The newest that can be read. Damaged ones after it are renamed, so that they count no more."""
     damaged: list[tuple[Path, str]] = []
-    for _, path in _listed(folder):
+    for _, path in checkpoints_in(folder):
         try:
             state = _read(path)
         except (PermissionError, MemoryError) as error:
@@ -78,7 +86,7 @@ def load_newest(folder: Path, warn: Callable[[str], None]) -> dict[str, Any] | N
 
 def data_identity(folder: Path) -> dict[str, Any] | None:
     """What the run knew of its data, if a checkpoint is left. That is mapped and not read, and never renamed."""
-    for _, path in _listed(folder):
+    for _, path in checkpoints_in(folder):
         with suppress(Exception):  # A damaged file raises anything. The one before it has the same answer.
             return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True)["data"])
     return None

@@ -11,7 +11,7 @@ from zoo.data.load import from_anywhere
 from zoo.errors import InputError, naming
 from zoo.latency import Table
 from zoo.models.space import SPACES, open_space
-from zoo.runs.folder import CONFIG, TABLE, has_checkpoint, run_around
+from zoo.runs.folder import CONFIG, STARTING, TABLE, has_checkpoint, is_table_of, run_around
 from zoo.settings import Settings, check, flag
 from zoo.util.checks import suggest
 from zoo.util.files import atomic_write
@@ -79,10 +79,12 @@ def stored(settings: Settings) -> dict[str, Any]:
 
 def write_inputs(run: Path, settings: Settings, table: Table | None) -> None:
     """Stores what starts the same run again."""
+    if not has_checkpoint(run):
+        atomic_write(run / STARTING, "")
     atomic_write(
         run / CONFIG, yaml.safe_dump({"version": VERSION} | stored(settings), sort_keys=False, allow_unicode=True)
     )
-    if table is not None:
+    if table is not None and not (is_table_of(run, settings.latency_table) and (run / TABLE).exists()):
         table.save(run / TABLE)
 
 
@@ -100,15 +102,18 @@ def for_new_run(flags: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def resumed(saved: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Settings, list[str]]:
+def resumed(saved: Mapping[str, Any], given: Mapping[str, Any], step: int) -> tuple[Settings, list[str]]:
     """The run's own settings under those given now, and the changes in words. Refuses those that cannot be."""
     before = Settings(**check(saved))
     changes = []
     for name, value in given.items():
         if name not in _UNSAVED and value != (old := getattr(before, name)) and not _same_path(old, value):
             changes.append(_difference(flag(name), old, value))
-            if name not in _FREE:
-                raise InputError(f"cannot resume: {changes[-1]}. Leave it as it was, or give another --output folder.")
+            if name not in _FREE and (step or name != "batch_size"):
+                memory = " To use less memory, raise --accumulate." * (name == "batch_size" and value < old)
+                raise InputError(
+                    f"cannot resume: {changes[-1]}. Leave it as it was, or give another --output folder.{memory}"
+                )
     return Settings(**_overridden(asdict(before), given)), changes
 
 

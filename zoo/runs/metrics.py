@@ -38,15 +38,24 @@ class Metrics:
         self._path = folder / METRICS
         self._closed_bytes: int = saved["bytes"] if saved else 0
         self._last: Row | None = saved["last"] if saved else None
-        with writing(self._path):
-            self._path.touch()
-            if self._path.stat().st_size < self._closed_bytes:  # Someone removed it, or copied only part.
-                self._closed_bytes = self._path.read_bytes().rfind(b"\n") + 1
-        self._board = None
-        self.add([])
+        self._board: Any = None
+        self.reopen()
         if tensorboard:
             first = self._last["step"] + 1 if self._last else None
             self._board = require_tensorboard()(folder / "tensorboard", purge_step=first)
+
+    def is_gone(self) -> bool:
+        return not os.path.exists(self._path)
+
+    def reopen(self) -> None:
+        """Makes the file, if need be with its folder. TensorBoard's file cannot be made again, and is given up."""
+        self.close()
+        with writing(self._path):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch()
+            if self._path.stat().st_size < self._closed_bytes:  # Someone removed it, or copied only part.
+                self._closed_bytes = self._path.read_bytes().rfind(b"\n") + 1
+        self.add([])
 
     def add(self, rows: list[Row]) -> None:
         self._write(([self._last] if self._last else []) + rows)
@@ -70,7 +79,7 @@ class Metrics:
     def _plot(self, row: Row, values: Row) -> None:
         for name, value in values.items() if self._board else ():
             if isinstance(value, float) and name != "epoch":
-                self._board.add_scalar(f"{row['phase']}/{name}", value, row["step"])  # type: ignore[union-attr]
+                self._board.add_scalar(f"{row['phase']}/{name}", value, row["step"])
 
     def state(self) -> dict[str, Any]:
         """For a checkpoint, which must not reach the disk before the lines that it counts."""
@@ -82,3 +91,4 @@ class Metrics:
         if self._board:
             with suppress(OSError):
                 self._board.close()
+        self._board = None

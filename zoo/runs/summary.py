@@ -2,6 +2,7 @@
 
 import json
 import operator
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -111,7 +112,8 @@ class Run:
     def open(cls, folder: Path) -> "Run":
         if not (path := folder / SUMMARY).exists():
             raise InputError(
-                f"{folder} has not finished. Wait for it, or continue it: zoo train --resume --output {folder}"
+                f"{folder} has not finished. Wait for it, or continue it: "
+                f"zoo train --resume --output {shlex.quote(str(folder))}"
             )
         with naming(path):
             _check_summary(summary := parse_json(read_text(path, _MAX_BYTES)))

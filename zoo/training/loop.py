@@ -1,5 +1,6 @@
 """The training loop, with its logs, validation, checkpoints and stops. Every method is a collective."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,9 @@ from torch import Tensor
 import router
 from zoo.errors import InputError
 from zoo.runs import checkpoints
+from zoo.runs.folder import METRICS, lock_identity
 from zoo.runs.metrics import Metrics, Row
+from zoo.training import advice
 from zoo.training.context import Context
 from zoo.training.phase import Phase, PhaseRunner
 from zoo.training.scoring import Score, score
@@ -23,6 +26,7 @@ from zoo.util.console import Console
 MAX_SKIPS = 10  # In a row.
 MAX_FP16_SKIPS = 30  # Its scale starts high, and halves with each.
 _SKIPS = ("skipped", "arch_skipped")
+_SOUND_LOSS = 10  # Times the loss of guessing. Above it, a run counts as diverging.
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Progress:
     best: dict[str, Any] | None = None
     streaks: dict[str, int] = field(default_factory=dict)
     skipped_steps: int = 0
+    sound_step: int = 0  # The last whose weights went on to take a finite step at an ordinary loss.
     seconds: float = 0.0
     found: dict[str, Any] = field(default_factory=dict)  # What a search has found, for the summary.
 
@@ -50,17 +55,24 @@ class Loop:
         """`constants` go into every checkpoint. `saved` is the one to continue from."""
         self._context, self._world, self._console, self._folder = context, context.world, console, folder
         self._constants = constants
-        self.progress = Progress(**saved["progress"]) if saved else Progress()
+        self.progress = (
+            Progress(**{"sound_step": saved["progress"]["step"]} | saved["progress"]) if saved else Progress()
+        )
         self._began = time.monotonic() - self.progress.seconds
         self._saved_at: tuple[int, int] | None = self._position() if saved else None
         self._rows: list[Row] = []
         self._metrics: Any = None
+        self._lock, self._lost = lock_identity(folder), False  # Only rank 0 sees the folder.
         with self._world.raise_on_all_ranks():
             if self._world.rank == 0:
                 self._metrics = Metrics(folder, saved and saved["metrics"], context.settings.tensorboard)
 
     def _position(self) -> tuple[int, int]:
         return self.progress.step, self.progress.validated
+
+    @property
+    def saved_step(self) -> int:
+        return self._saved_at[0] if self._saved_at else 0
 
     def seconds(self) -> float:
         return time.monotonic() - self._began
@@ -69,6 +81,8 @@ class Loop:
         """Takes `runner` from where the run stands to the end of the phase."""
         settings, progress = self._context.settings, self.progress
         verdict = None
+        if not progress.phase_step:
+            progress.streaks.pop("arch_skipped", None)  # No later phase would end it.
         self.save(runner)  # Only a new run has something to save here: its settings, its table and its weights.
         while True:
             at, over = progress.phase_step, progress.phase_step >= phase.steps
@@ -93,9 +107,15 @@ class Loop:
             if progress.step % settings.save_every == 0:
                 self.save(runner)
         self.save(runner)
+        with self._saving_first(runner):
+            self._world.vote(self._loss_of_folder())()
+
+    def _loss_of_folder(self) -> InputError | None:
+        gone = f"{self._folder}, or its {METRICS}, was deleted or moved while the run was going."
+        return InputError(f"{gone} The run has saved a new checkpoint there, and stopped.") if self._lost else None
 
     def _look_ahead(self, runner: PhaseRunner, step: int) -> Callable[[], None]:
-        problem: Exception | None = requested_stop()
+        problem: Exception | None = requested_stop() or self._loss_of_folder()
         try:
             runner.fetch(step)
         except InputError as error:
@@ -109,9 +129,20 @@ class Loop:
             yield
         except (Stopped, InputError) as error:
             if not isinstance(error, _CannotSave):
+                if any(self._world.gather(self._lost)):
+                    self._saved_at = None
                 self.save(runner)
+            raise
+
+    @contextmanager
+    def saying_how_to_resume(self) -> Iterator[None]:
+        """Around the whole run. Between its phases and after them, the last checkpoint is up to date."""
+        try:
+            yield
+        except (Stopped, InputError) as error:
+            if self._saved_at and not isinstance(error, _CannotSave):
                 self._console.stop()
-                self._console.say(f"Saved step {self.progress.step}. Continue with: --resume --output {self._folder}")
+                self._console.say(f"Saved step {self.saved_step}. Continue with: {advice.resume_flags(self._folder)}")
             raise
 
     def _validate(self, runner: PhaseRunner) -> None:
@@ -141,7 +172,7 @@ class Loop:
             return
         _read_tensors(rows, self._context)
         progress, limit = self.progress, MAX_FP16_SKIPS if self._context.amp_dtype == torch.float16 else MAX_SKIPS
-        worst = 0
+        worst, sound_loss = 0, _SOUND_LOSS * max(1, math.log(len(self._context.data.classes)))
         for row in rows:
             for key in _SKIPS:
                 if key in row:
@@ -149,24 +180,37 @@ class Loop:
                     worst = max(worst, progress.streaks[key])
                     if row.pop(key):
                         row[key], progress.skipped_steps = True, progress.skipped_steps + 1
+            if abs(row["loss"]) < sound_loss and not any(progress.streaks.values()):
+                progress.sound_step = row["step"] - 1
         self._write(lambda: self._metrics.add(rows))
         figures = f"loss {sum(row['loss'] for row in rows) / len(rows):.3f}"
         if "expected_cost" in rows[-1]:
             figures += f", expected {rows[-1]['expected_cost']:.4g} {self._constants['cost_unit']}"
         self._console.progress(progress.phase, progress.step, figures)
         if worst >= limit:
-            raise _CannotSave(
-                f"the loss or its gradient was not finite in {worst} steps in a row, up to step {progress.step}. "
-                "Those steps were skipped. Lower --lr or set --clip-grad; --resume goes on from the last checkpoint."
-            )
+            left = self._world.broadcast_from_rank0(lambda: checkpoints.go_back(self._folder, progress.sound_step))
+            ever_finite = progress.streaks.get("skipped", 0) < progress.step
+            remedy = advice.diverged(self._context.settings, self._folder, left, ever_finite)
+            streak = f"in {worst} steps in a row, up to step {progress.step}"
+            raise _CannotSave(f"the loss or its gradient was not finite {streak}. {remedy}")
 
     def _write(self, function: Callable[[], object]) -> None:
         try:
-            self._world.on_rank0(function)
+            self._world.on_rank0(lambda: self._write_here(function))
         except InputError as error:
-            raise _CannotSave(
-                f"{error}. The last checkpoint is intact: make room, then continue with --resume."
-            ) from None
+            raise _CannotSave(str(error)) from None
+
+    def _write_here(self, function: Callable[[], object]) -> None:
+        """A folder that has gone is made again, so that the run can save before it stops."""
+        if lock_identity(self._folder) not in (self._lock, None):
+            raise InputError(f"{self._folder} was deleted or moved, and another run has it now. This one has stopped.")
+        try:
+            if self._metrics.is_gone():
+                self._lost = True
+                self._metrics.reopen()
+            function()
+        except InputError as error:
+            raise InputError(advice.cannot_write(error, self._folder)) from None
 
     def save(self, runner: PhaseRunner) -> None:
         if self._saved_at == self._position():
@@ -179,7 +223,7 @@ class Loop:
         def write() -> None:
             state = {"model": runner.model.state_dict(), "learner": runner.state_dict(), "corrupt": corrupt}
             state |= {"progress": vars(self.progress), "metrics": self._metrics.state()}
-            checkpoints.save(self._folder, self.progress.step, self._constants | state)
+            checkpoints.save(self._folder, self.progress.step, self._constants | state, self.progress.sound_step)
 
         self._write(write)
         self._saved_at = self._position()

@@ -19,9 +19,9 @@ import torch.distributed as dist
 import torch.distributed.nn
 from torch import Tensor
 
+from zoo.data.decode import CorruptImage
 from zoo.errors import InputError
 
-STOPS = (signal.SIGINT, signal.SIGTERM)
 _received: list[int] = []
 _LACK_FLOAT64 = ("mps", "xpu")  # All or some of these devices. Scores are summed in it.
 T = TypeVar("T")
@@ -35,6 +35,12 @@ class Stopped(Exception):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those that ask a run to save and stop: a closed terminal's too, unless `nohup` has said to ignore that."""
+    hang_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hang_up else [])]
 
 
 def cores() -> int:
@@ -138,8 +144,9 @@ class World:
             if work is not None:
                 work.wait()
             if anyone.numpy()[0]:
-                # As plain errors: a subclass's own arguments may not survive pickling.
-                mine = InputError(str(problem)) if isinstance(problem, InputError) else problem
+                # Most as plain errors: a subclass's own arguments may not survive pickling.
+                plain = isinstance(problem, InputError) and not isinstance(problem, CorruptImage)
+                mine = InputError(str(problem)) if plain else problem
                 problems = [each for each in self.gather(mine) if each is not None]
                 raise next((each for each in problems if isinstance(each, InputError)), problems[0])
 
@@ -173,7 +180,7 @@ class World:
 def deferred_stops() -> Iterator[None]:
     """Turns SIGTERM and Ctrl-C into a request for the loop. A repeat, as from the launcher, changes nothing."""
     _received.clear()
-    numbers = STOPS if threading.current_thread() is threading.main_thread() else ()
+    numbers = stop_signals() if threading.current_thread() is threading.main_thread() else []
     before = {number: signal.signal(number, lambda number, _: _received.append(number)) for number in numbers}
     try:
         yield

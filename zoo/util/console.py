@@ -41,6 +41,11 @@ def warn(text: str) -> None:
         _write(f"warning: {text}", sys.stderr)
 
 
+def print_error(text: str) -> None:
+    with suppress(OSError):
+        _write(f"error: {text}", sys.stderr)
+
+
 class Console:
     """A run's log, shown by the rank that `speaks`: a progress bar on a terminal, plain lines anywhere else."""
 

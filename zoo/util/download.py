@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from zoo.errors import InputError
 from zoo.util.checks import one_line
+from zoo.util.console import printable
 from zoo.util.files import draft_in, publish
 
 ATTEMPTS = 3
@@ -88,7 +89,7 @@ def _copy(response: http.client.HTTPResponse, file: BinaryIO, label: str, max_by
     too_large = DownloadError(f"it is larger than the limit of {max_bytes:,} bytes")
     if total is not None and total > max_bytes:
         raise too_large
-    with tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=0.5) as bar:
+    with tqdm(desc=printable(label), total=total, unit="B", unit_scale=True, delay=0.5) as bar:
         while chunk := response.read1(_CHUNK):
             if not file.tell() and is_html(chunk):
                 raise DownloadError(HTML_PROBLEM)
