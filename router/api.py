@@ -22,7 +22,7 @@ from .stream import Stream
 from .tie import Grads, anchor
 
 M = TypeVar("M", bound=nn.Module)
-KEY = "router.stream"
+NAMES = ("router", "gate_router")  # The second is for a model that has a `router` of its own.
 PHASES = ("weights", "architecture", "both")
 ESTIMATORS = ("full", "two-path")
 
@@ -138,19 +138,21 @@ def attach(model: M, seed: int | None = None, group: dist.ProcessGroup | None = 
 
     The first rank of `group` decides the routes: by its `seed`, or by its torch seed. Routed models inside
     this one come under the new router. Call it again after adding or removing gates: without a `seed`, a model
-    that has trained goes on with its stream.
+    that has trained goes on with its stream. A model that has a `router` of its own, as a mixture of experts
+    does, keeps it, and gets a `model.gate_router`.
     """
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("attach the model before wrapping it in DistributedDataParallel")
-    if hasattr(model, "router") and not isinstance(model.router, Router):
-        raise ValueError(f"this {type(model).__name__} has an attribute 'router': rename it, or attach a parent")
+    attribute = _name_on(model) or next((name for name in NAMES if not hasattr(model, name)), None)
+    if attribute is None:
+        raise ValueError(f"this {type(model).__name__} has both attributes {NAMES}: rename one, or attach a parent")
     modules, gates = dict(model.named_modules()), named_gates(model)
     places = {id(part): (m, name) for m in modules.values() for name, part in m.named_children()}
     places |= {id(part): (m, name) for m in modules.values() for name, part in m.named_parameters(recurse=False)}
     for index, (name, gate) in enumerate(gates.items()):
         gate.index, gate.path = index, name
         gate.locate(places)
-    stream, earlier = Stream(torch.initial_seed() if seed is None else operator.index(seed)), vars(model).get("router")
+    stream, earlier = Stream(torch.initial_seed() if seed is None else operator.index(seed)), vars(model).get(attribute)
     if earlier is not None and earlier._owns_stream and seed is None and (old := earlier._engine).stream.get()[1]:
         engine = Engine(list(gates.values()), copy.deepcopy(old.stream), old.group if group is None else group)
         engine.mailbox.settled |= old.mailbox.settled
@@ -158,18 +160,23 @@ def attach(model: M, seed: int | None = None, group: dist.ProcessGroup | None = 
         engine = Engine(list(gates.values()), stream, group)
     for gate in gates.values():
         gate.engine = engine
-    if "router" not in vars(model):
+    if earlier is None:
         model.register_state_dict_post_hook(_save_stream)
         model.register_load_state_dict_pre_hook(_load_stream)
-    vars(model)["router"] = Router(engine, gates)
+    vars(model)[attribute] = Router(engine, gates)
     for name, module in modules.items():
-        router = vars(module).get("router")
-        if isinstance(router, Router):
+        if held := _name_on(module):
+            router = vars(module)[held]
             router._engine, router._owns_stream = engine, module is model
             intercept(engine, module, name, is_root=True)
         elif _calls_gate(module):
             intercept(engine, module, name, is_root=False)
     return model
+
+
+def _name_on(module: nn.Module) -> str:
+    """The attribute that holds the module's own `Router`; empty if it has none."""
+    return next((name for name in NAMES if isinstance(vars(module).get(name), Router)), "")
 
 
 def _calls_gate(module: nn.Module) -> bool:
@@ -183,22 +190,23 @@ def _calls_gate(module: nn.Module) -> bool:
 
 
 def _save_stream(model: Any, state: dict[str, Any], prefix: str, _: object) -> None:
-    if model.router._owns_stream:
-        engine = model.router._engine
+    if (router := vars(model)[name := _name_on(model)])._owns_stream:
+        engine = router._engine
         engine.mailbox.collect(engine.stream, must=False)
-        state[prefix + KEY] = engine.stream.state()
+        state[f"{prefix}{name}.stream"] = engine.stream.state()
 
 
 def _load_stream(model: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    engine, errors = model.router._engine, rest[-1]
+    router = vars(model)[name := _name_on(model)]
+    engine, errors, key = router._engine, rest[-1], f"{prefix}{name}.stream"
     engine.logits.forget()
-    if prefix + KEY in state:
-        stream = state.pop(prefix + KEY)  # From `load_state_dict`'s own copy.
-        if model.router._owns_stream:
+    if key in state:
+        stream = state.pop(key)  # From `load_state_dict`'s own copy.
+        if router._owns_stream:
             try:
                 engine.stream.load(stream)
             except ValueError as error:
-                errors.append(f"cannot load {prefix + KEY}: {error}")
+                errors.append(f"cannot load {key}: {error}")
             else:
                 engine.mailbox.post(engine.stream)
                 engine.mailbox.settled = True
@@ -208,6 +216,6 @@ def strip(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """A copy without the routers' streams, for a model that has no router."""
     stripped = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
     for key in state_dict:
-        if key == KEY or key.endswith("." + KEY):
+        if any(f".{key}".endswith(f".{name}.stream") for name in NAMES):
             del stripped[key]
     return stripped

@@ -70,7 +70,7 @@ class Scope(Frame):
             return
         if any(gate.training for gate in internals.modules_of([self.module]) if isinstance(gate, BaseGate)):
             names = {module: name for name, module in outer.module.named_modules()}
-            routers = [vars(module).get("router") for module in names]
+            routers = [vars(module).get(name) for module in names for name in ("router", "gate_router")]
             owners = [router for router in routers if getattr(router, "_owns_stream", False)]
             if self.module in names and all(getattr(router, "_engine", None) is not engine for router in owners):
                 raise RuntimeError(_COPIED.format(repr(names[self.module])))

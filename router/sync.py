@@ -64,6 +64,15 @@ def verify(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
         adopt([engine], [states[0][0]])
 
 
+@torch.no_grad()
+def broadcast(tensor: torch.Tensor, groups: Iterable[dist.ProcessGroup], device: torch.device) -> None:
+    """Collective. Gives `tensor` the first rank's values, in each group in turn. They travel on `device`."""
+    values = tensor.to(device).contiguous()
+    for group in groups:
+        dist.broadcast(values, ranks_of(group)[0], group)
+    tensor.copy_(values)
+
+
 def shapes(model: nn.Module) -> list[str]:
     return [f"{name} {tuple(p.shape)} {p.dtype}" for name, p in model.named_parameters()]
 

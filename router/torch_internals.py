@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
@@ -142,6 +143,21 @@ def modules_of(roots: Iterable[nn.Module]) -> list[nn.Module]:
 
 def parameters_of(roots: Iterable[nn.Module]) -> list[Tensor]:
     return [p for module in modules_of(roots) for p in module._parameters.values() if p is not None]
+
+
+def live_parts(model: nn.Module) -> list[Iterable[object]]:
+    """Views of each module's children and parameters, which follow later changes."""
+    return [parts.values() for module in model.modules() for parts in (module._modules, module._parameters)]
+
+
+def identities(tensors: Iterable[Tensor]) -> list[int]:
+    """Unlike `id`, these change when `swap_tensors` puts another tensor behind a parameter."""
+    return list(map(attrgetter("_cdata"), tensors))
+
+
+def reinstall_gradient_hooks(parameter: Tensor) -> None:
+    """After `swap_tensors`, a parameter still lists its post-accumulate hooks, but autograd no longer calls them."""
+    parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

@@ -37,8 +37,8 @@ def wrap(model: nn.Module, options: Mapping[str, Any], comm_hook: object = None)
 
 
 def streams_of(models: Models) -> dict[str, Any]:
-    """The seed and step of each router, to store beside weights that may be only an adapter's. Empty with no gates."""
-    streams = {name: [list(engine.stream.get()) for engine in engines_of(model)] for name, model in models.items()}
+    """Each router's stream, to store beside weights that may be only an adapter's. Empty with no gates."""
+    streams = {name: [list(engine.stream.position()) for engine in engines_of(model)] for name, model in models.items()}
     return {"version": _VERSION, "streams": streams} if any(streams.values()) else {}
 
 
@@ -52,7 +52,10 @@ def restore_streams(models: Models, saved: Any, source: object) -> None:
     try:
         if saved["version"] != _VERSION:
             raise ValueError(f"they have format version {saved['version']}, which needs a newer dynamic-zoo")
-        streams = {name: [(int(seed), int(step)) for seed, step in held] for name, held in saved["streams"].items()}
+        streams = {
+            name: [(int(seed), int(step), int(samples)) for seed, step, samples in held]
+            for name, held in saved["streams"].items()
+        }
         for name, found in engines.items():
             if streams.get(name) and len(streams[name]) != len(found):
                 raise ValueError(f"they are for {len(streams[name])} routers, and the model has {len(found)}")

@@ -138,7 +138,7 @@ def steer():
 
 def with_own_router():
     model = nn.Module()
-    model.router = nn.Linear(2, 2)
+    model.router = model.gate_router = nn.Linear(2, 2)
     return model
 
 
@@ -152,7 +152,7 @@ BAD = {
     "needs 1 finite costs": lambda: Choice([nn.Identity()], [1, 2]),
     "finite costs, not .inf": lambda: Choice([nn.Identity()], [math.inf]),
     "call router.attach": lambda: Skip(nn.Identity(), 0.5)(torch.zeros(1)),
-    "has an attribute 'router'": lambda: router.attach(with_own_router()),
+    "has both attributes": lambda: router.attach(with_own_router()),
     "the logits of '0' are": lambda: drawn_from(0.0, math.nan),
     "no entry for gate '0'": lambda: steer().replay({}),
     "'1', which is no gate": lambda: steer().replay({"0": 1, "1": 1}),

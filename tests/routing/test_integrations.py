@@ -271,7 +271,7 @@ def test_wrapping_twice_is_harmless_or_refused():
     assert earlier is not first.ddp
 
 
-STORED = {"version": 1, "streams": {"model": [[7, 3]]}}
+STORED = {"version": 1, "streams": {"model": [[7, 3, 0]]}}
 
 
 def test_streams_of_version_1_load(tmp_path):
@@ -287,7 +287,7 @@ def test_streams_of_version_1_load(tmp_path):
     ("text", "says"),
     [
         (json.dumps(STORED | {"version": 2}), "needs a newer"),
-        (json.dumps(STORED | {"streams": {"model": [[1, 2], [3, 4]]}}), "for 2 routers, and the model has 1"),
+        (json.dumps(STORED | {"streams": {"model": [[1, 2, 0], [3, 4, 0]]}}), "for 2 routers, and the model has 1"),
         (json.dumps(STORED)[:20], "cannot load the route streams"),
         ("[1]", "cannot load the route streams"),
     ],

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import is_
 
 from torch import Tensor, nn
 
 from ... import torch_internals as internals
-from ...engine import Engine, Forward
+from ...engine import Engine, Forward, engine_of, engines_of
 from ...gate_base import BaseChoice, BaseGate, Part, named_gates
+
+Call = tuple[Engine, nn.Module | None, Forward]  # A forward, and the module at which it came in.
 
 
 @dataclass
@@ -17,19 +21,26 @@ class ActiveSet:
     parameters: set[int] = field(default_factory=set)
     buffers: set[int] = field(default_factory=set)
     routes: list[object] = field(default_factory=list)
+    frozen: set[int] = field(default_factory=set)  # On the route, but not training.
+    # Each pair that the two-path estimator drew, and whether its choice ran here.
+    pairs: list[tuple[Engine, BaseChoice, tuple[int, int], bool]] = field(default_factory=list)
 
     def add(self, other: "ActiveSet") -> None:
         self.parameters |= other.parameters
         self.buffers |= other.buffers
         self.routes += other.routes
+        self.frozen |= other.frozen
+        self.pairs += other.pairs
 
 
 class ParameterIndex:
     """Numbers the parameters and buffers, and forecasts which a route uses. A gradient it misses is sent later."""
 
     def __init__(self, model: nn.Module, ignored: set[str]) -> None:
-        named = model.named_parameters()
-        self.parameters: list[Tensor] = [p for name, p in named if name not in ignored and _differentiable(p)]
+        named = {name: p for name, p in model.named_parameters() if name not in ignored and _differentiable(p)}
+        self.names = list(named)
+        self.parameters: list[Tensor] = list(named.values())
+        self.engines = engines_of(model)
         self._ids = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         # By place, since a module may assign a new tensor to its buffer.
         self.buffers: list[tuple[dict[str, Tensor | None], str]] = []
@@ -48,6 +59,29 @@ class ParameterIndex:
         self._always = self._reach([model])
         self._branches = {gate: [self._reach(branch) for branch in gate.branches()] for gate in gates}
         self._weights: dict[nn.Module, set[int]] = {}
+        self._views = internals.live_parts(model)
+        self._parts = list(chain.from_iterable(self._views))
+        self._contents = internals.identities(self.parameters)
+        self._engine_of = [engine_of(gate) for gate in self._branches]
+
+    def is_current(self) -> bool:
+        """Whether the model still has the modules, parameters and routers that were numbered. The loops run in C."""
+        parts = list(chain.from_iterable(self._views))
+        return (
+            len(parts) == len(self._parts)
+            and all(map(is_, parts, self._parts))
+            and internals.identities(self.parameters) == self._contents
+            and all(map(is_, map(engine_of, self._branches), self._engine_of))
+        )
+
+    def moved_to(self, new: "ParameterIndex") -> dict[int, int]:
+        """The number in `new` of each parameter that it still has."""
+        numbers = {content: index for index, content in enumerate(new._contents)}
+        return {
+            old: numbers[content]
+            for old, content in enumerate(self._contents)
+            if content in numbers and new.parameters[numbers[content]] is self.parameters[old]
+        }
 
     def indices(self, parameters: Iterable[Tensor]) -> set[int]:
         return {self._ids[id(p)] for p in parameters if id(p) in self._ids}
@@ -67,24 +101,34 @@ class ParameterIndex:
             waiting += [item for item in below if id(item) not in self._owned]
         return active
 
-    def active(self, forwards: list[tuple[Engine, nn.Module, Forward]]) -> ActiveSet:
+    def active(self, calls: list[Call]) -> ActiveSet:
         active = ActiveSet()
         active.add(self._always)
-        for forward in {id(forward): forward for _, _, forward in forwards}.values():
-            active.routes.append((forward.route, forward.mode.phase or "weights", forward.pairs))
-            for gate in forward.taken:
-                if gate in self._branches and forward.route:
-                    active.add(self._branches[gate][forward.route[gate.index]])
-        training = {module for _, module, forward in forwards if forward.mode.trains_weights}
-        for engine, module, forward in forwards:
-            if module not in training:
+        for engine in self.engines:  # In one order, whichever this rank called first.
+            for forward in dict.fromkeys(forward for owner, _, forward in calls if owner is engine):
+                if forward.route is not None:
+                    self._add_route(active, engine, forward, forward.route)
+        training = {module for _, module, forward in calls if forward.mode.trains_weights}
+        for engine, module, forward in calls:
+            if module is not None and module not in training:
                 if module not in self._weights:
                     self._weights[module] = self.indices(module.parameters()) - self.logits
                 active.parameters -= self._weights[module]
             if forward.mode.trains_logits:
                 active.parameters |= self.indices(choice.logits for choice in engine.choices)
-        active.parameters = {index for index in active.parameters if self.parameters[index].requires_grad}
+        active.frozen = {index for index in active.parameters if not self.parameters[index].requires_grad}
+        active.parameters -= active.frozen
         return active
+
+    def _add_route(self, active: ActiveSet, engine: Engine, forward: Forward, route: list[int]) -> None:
+        taken = set(forward.taken)
+        if forward.drawn_at is not None:  # In eval mode a route is no draw, and only some ranks may need it.
+            active.routes.append((route, forward.mode.phase or "weights", forward.pairs))
+            if forward.pairs:
+                active.pairs += [(engine, gate, forward.pairs[gate.index], gate in taken) for gate in engine.choices]
+        for gate in taken:
+            if gate in self._branches:
+                active.add(self._branches[gate][route[gate.index]])
 
 
 def _differentiable(parameter: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """Averages the gradients of one backward pass, in chunks, while it runs.
 
 Two host messages frame it. The header proves that the ranks are about to send the same tensors. The trailer
-says where the backward departed from the forecast; a rank waits for it only if it saw a departure itself.
+says where the backward departed from the forecast; a rank waits for it only if it saw a departure itself. A chunk
+leaves early only with a gradient for each of its parameters, so the trailer can strike out those that no rank used.
 """
 
 from collections.abc import Iterable
@@ -13,11 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import torch_internals as internals
-from ...engine import Engine
 from ...errors import OutOfStepError, name_ranks
 from ...tensors import digest
 from ..channel import Channel, Message
-from ..step_check import check_header, header_row
+from ..step_check import header_row
+from .header import merge_plans, read_header, send_header
 from .index import ActiveSet, ParameterIndex
 
 _USED, _RESEND = 1, 2  # A parameter's entry in the trailer.
@@ -29,7 +30,6 @@ class ReducerState:
     """What a wrapper keeps from one reduction to the next."""
 
     index: ParameterIndex
-    engines: list[Engine]
     group: dist.ProcessGroup
     channel: Channel
     chunk_bytes: int
@@ -53,11 +53,12 @@ class Reduction:
     """The all-reduces of one backward pass."""
 
     def __init__(self, state: ReducerState, active: ActiveSet, due: set[int], buffers: bool, joined: bool = False):
-        """`active` covers the accumulation window, and `due` the part that this backward should add to."""
-        self._state, self._parameters = state, state.index.parameters
+        """`active` covers the accumulation window, and `due` the part whose gradients are still to come."""
+        self._state, self._parameters, self._active = state, state.index.parameters, active
         self._planned = active.parameters - state.unused
         self._reads_trailer = len(self._planned) < len(active.parameters)
         self._buffers = sorted(active.buffers) if buffers else []
+        self._sends_buffers = buffers
         # Logits come last: the latency loss and the gates may reach them in separate passes.
         logits = self._planned & state.index.logits
         self._chunks = self._split(self._planned - logits, due)
@@ -69,12 +70,10 @@ class Reduction:
         # Time for the header to travel. A count, not a poll, keeps the order of collectives equal on all ranks.
         self._head_start = len(self._planned & due) // 4
         self._divisor = len(state.channel.ranks)
-        self._streams = [engine.stream.get() for engine in state.engines]
-        table = torch.zeros(self._divisor, 5, dtype=torch.int64)
-        if not joined:
-            plan = digest((sorted(self._planned), self._buffers))
-            table[state.channel.rank] = torch.tensor(header_row(self._streams, active.routes, plan))
-        self._header: Message | None = state.channel.send(table)
+        streams = [engine.stream.get() for engine in state.index.engines]
+        plan = sorted(active.parameters), len(self._planned), self._buffers, [ran for *_, ran in active.pairs]
+        row = None if joined else header_row(streams, active.routes, digest(plan))
+        self._header: Message | None = send_header(state.channel, row)
         self._anyone_joined = False
 
     def _split(self, indices: Iterable[int], due: set[int]) -> list[_Chunk]:
@@ -94,7 +93,7 @@ class Reduction:
 
     def on_gradient(self, index: int) -> None:
         chunk = self._chunk_of.get(index)
-        if chunk is None:
+        if chunk is None or self._parameters[index].grad is None:
             return
         if chunk.flat is not None:
             self._stale.add(index)
@@ -136,18 +135,19 @@ class Reduction:
         try:
             if state.trailer is not None:
                 trailer, state.trailer = state.trailer, None
-                self._check_ranks(trailer.receive()[len(self._parameters) :].tolist())
-            rows = dict(zip(state.channel.ranks, header.receive().tolist(), strict=True))
-            active = {rank: row for rank, row in rows.items() if row[0]}
-            check_header(active)
+                self._check_ranks(trailer.receive()[-len(state.channel.ranks) :].tolist())
+            plans = read_header(state.channel, header)
+            differ = len(set(plans.values())) > 1
+            buffers = merge_plans(state.channel, state.index, self._active, plans) if differ else set()
         except OutOfStepError:
             self._chunks, self._early, self._divisor = [], 0, 0  # No rank goes on with this reduction.
             raise
-        if len(active) < len(rows):
-            # A joined rank knows no route, so the trailer says what to send.
-            self._anyone_joined = self._reads_trailer = True
-            self._planned, self._buffers, self._chunks, self._chunk_of, self._early = set(), [], [], {}, 0
-            self._divisor = len(rows) if state.divide_by_all else len(active)
+        self._anyone_joined = len(plans) < self._divisor
+        if differ or self._anyone_joined:
+            # No forecast holds for all ranks, and a joined one has none. So the trailer says what to send.
+            self._planned, self._chunks, self._chunk_of, self._early, self._reads_trailer = set(), [], {}, 0, True
+            self._buffers = sorted(buffers) if self._sends_buffers and not self._anyone_joined else []
+            self._divisor = self._divisor if state.divide_by_all else len(plans)
 
     def _check_ranks(self, states: list[int]) -> None:
         ranks = self._state.channel.ranks
@@ -157,36 +157,45 @@ class Reduction:
         if _NEEDS_MORE in states and _WENT_ON in states:
             odd = name_ranks(rank for rank, status in zip(ranks, states, strict=True) if status == _NEEDS_MORE)
             raise OutOfStepError(
-                f"on {odd} alone, a parameter that the route leaves idle got a gradient. "
-                "Use such parameters on all ranks or on none."
+                f"on {odd} alone, a parameter that the route leaves idle got a gradient, or a reentrant checkpoint "
+                "gave one a second gradient. Use such parameters on all ranks or on none, and use_reentrant=False."
             )
 
     @torch.no_grad()
-    def finish(self, changed: set[int], failed: bool = False) -> None:
-        """Sends the rest and writes the averages. `changed` got a gradient on this rank since the last reduction."""
+    def finish(self, changed: set[int], failed: bool = False, cautious: bool = False) -> None:
+        """Sends the rest and writes the averages. `changed` got a gradient on this rank since the last reduction.
+
+        A `cautious` rank reads the trailer even if it saw no departure.
+        """
         self._read_header()
         if not self._divisor:
             return
-        state, count = self._state, len(self._parameters)
+        state, count, unsent = self._state, len(self._parameters), self._chunks[self._sent :]
         used = {index for index in changed if self._parameters[index].grad is not None}
+        lacking = {index for chunk in unsent for index in chunk.indices} - used
         resend = set() if failed else (used - self._planned) | self._stale
-        waits = not failed and (self._reads_trailer or bool(resend) or not self._planned <= used)
+        waits = not failed and (self._reads_trailer or cautious or bool(resend or lacking))
         marks = bytearray([_USED] * count + [_WENT_ON] * len(state.channel.ranks))
         if waits:
-            for index in self._planned - used:
+            for index in lacking:
                 marks[index] = 0
             for index in resend:
                 marks[index] = _RESEND
         marks[count + state.channel.rank] = _FAILED if failed else _NEEDS_MORE if resend else int(waits)
+        trailer = state.channel.send(torch.frombuffer(marks, dtype=torch.uint8).clone())
+        unused: set[int] = set()
+        if lacking and waits:
+            answer = trailer.receive().tolist()
+            unused = {index for index in lacking if not answer[index]}
+            for chunk in unsent:
+                chunk.indices = [index for index in chunk.indices if index not in unused]
+            self._chunks = [chunk for chunk in self._chunks if chunk.indices]
         for chunk in self._chunks[self._sent :]:
             self._send(chunk)
         buffers = self._broadcast_buffers()
-        trailer = state.channel.send(torch.frombuffer(marks, dtype=torch.uint8).clone())
-        unused: set[int] = set()
         if waits:
             answer = trailer.receive().tolist()
             self._check_ranks(answer[count:])
-            unused = {index for index in self._planned if not answer[index]}
             resend = {index for index in range(count) if answer[index] == _RESEND}
             if not self._anyone_joined:
                 state.unused = (state.unused | unused) - resend
@@ -201,7 +210,7 @@ class Reduction:
             if failed and chunk.work is not None:
                 chunk.work.wait()
             else:
-                self._receive(chunk, unused | resend)
+                self._receive(chunk, resend)
         for chunk in more:
             self._receive(chunk, set())
         for work, flat, tensors in buffers:

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 from ... import torch_internals as internals
 from ...tensors import grad_outputs, replace
 from ...tie import Grads, anchor
-from .index import ActiveSet
+from .index import ActiveSet, ParameterIndex
 from .reducer import ReducerState, Reduction
 
 Untracked = Callable[[], tuple[ActiveSet, bool] | None]  # The arguments of `track` for a forward that is still running.
@@ -45,14 +45,33 @@ class BackwardTracker:
         self._changed: set[int] = set()
         self._running: list[PendingForward] | None = None
         self._reduction: Reduction | None = None
-        self._accumulates = self.always_syncs = False
+        self._accumulates = self._nested = self.always_syncs = False
+        self._backward_id = -1
         for other in _trackers:  # An earlier wrapper of these weights must not take this one's backward for its own.
             if other.state.index.indices(state.index.parameters):
                 other._newest = None
         _trackers.add(self)
-        handles = [_hook(p, partial(_on_gradient, weakref.ref(self), i)) for i, p in enumerate(state.index.parameters)]
-        weakref.finalize(self, lambda: [handle.remove() for handle in handles])
+        self._hook_parameters()
         weakref.finalize(self, state.channel.drain)
+
+    def _hook_parameters(self) -> None:
+        parameters = enumerate(self.state.index.parameters)
+        handles = [_hook(parameter, partial(_on_gradient, weakref.ref(self), i)) for i, parameter in parameters]
+        self._unhook = weakref.finalize(self, lambda: [handle.remove() for handle in handles])
+
+    def reindex(self, index: ParameterIndex) -> None:
+        """Follows a change of the model, which may come between the batches of one step."""
+        moved = self.state.index.moved_to(index)
+
+        def renumber(indices: set[int]) -> set[int]:
+            return {moved[old] for old in indices if old in moved}
+
+        for active in (self._window, *(forward.active for forward in self._pending)):
+            active.parameters, active.frozen = renumber(active.parameters), renumber(active.frozen)
+            active.buffers = {old for old in active.buffers if old < len(index.buffers)}
+        self._changed, self.state.unused, self.state.index = renumber(self._changed), renumber(self.state.unused), index
+        self._unhook()
+        self._hook_parameters()
 
     def recover(self) -> None:
         """After a backward that raised, plays out its collectives, so that the next ones match."""
@@ -104,6 +123,7 @@ class BackwardTracker:
             forwards = [self._newest]  # The loss uses no output, but a hook's activations, say.
         if forwards:
             self._running, self._accumulates = sorted(forwards, key=lambda forward: forward.number), False
+            self._backward_id, self._nested = internals.backward_id(), False
             internals.after_backward(self._close)
 
     def on_gradient(self, index: int) -> None:
@@ -114,12 +134,15 @@ class BackwardTracker:
             self._accumulates = True
             self._start()
         if self._reduction is not None:
+            self._nested |= internals.backward_id() != self._backward_id
             self._reduction.on_gradient(index)
 
     def _start(self) -> None:
         # A `no_sync` forward syncs too if the backward that should have carried its gradients is over.
         if any(self.always_syncs or f.sync or f.reductions < self._reductions for f in self._running or ()):
             due = self._widen_window()
+            parameters = self.state.index.parameters
+            due |= {i for i in self._window.parameters - due if i not in self._changed or parameters[i].grad is None}
             self._reduction = Reduction(self.state, self._window, due, self._before_reduction())
 
     def _widen_window(self) -> set[int]:
@@ -138,7 +161,8 @@ class BackwardTracker:
             if self._reduction is not None:
                 changed, self._changed, self._window = self._changed, set(), ActiveSet()
                 self._reductions += 1
-                self._reduction.finish(changed)
+                # Reentrant checkpoints give a weight a gradient for each use, and no route says how many there are.
+                self._reduction.finish(changed, cautious=self._nested and not self.state.index.engines)
         finally:
             self._running = self._reduction = None
 
@@ -165,5 +189,6 @@ def _hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
     """Hooks the parameter even if it is frozen: it may train later."""
     trainable, parameter.requires_grad = parameter.requires_grad, True
     handle = parameter.register_post_accumulate_grad_hook(hook)
+    internals.reinstall_gradient_hooks(parameter)
     parameter.requires_grad = trainable
     return handle

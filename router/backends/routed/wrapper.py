@@ -20,10 +20,13 @@ from ... import torch_internals as internals
 from ...engine import Backend, Engine, Forward, Frame, engines_of, register_backend
 from ...gate_base import BaseGate
 from ...handshake import gather, require_same
-from ...sync import agree, shapes, share_after_join
+from ...sampling import draw
+from ...sync import agree, broadcast, shapes, share_after_join
+from ...tensors import digest
 from ..channel import Channel
 from ..fsdp import REFUSAL as FSDP_REFUSAL
-from .index import ActiveSet, ParameterIndex
+from .header import require_same_change
+from .index import ActiveSet, Call, ParameterIndex
 from .reducer import ReducerState
 from .tracker import BackwardTracker
 
@@ -102,7 +105,7 @@ class RoutedDataParallel(internals.BareDDP):
         super().__init__(model, **options)
         self.static_graph, self.reduce_dtype = True, reduce_dtype
         self.timeout = timeout or internals.timeout_of(group, device)
-        self.forwards: list[tuple[Engine, nn.Module, Forward]] = []  # Those inside the running call.
+        self.forwards: list[Call] = []  # Those inside the running call.
         self._chunk_bytes = int((options.get("bucket_cap_mb") or _CHUNK_MB) * 2**20)
         self._connect()
         internals.after_join(self, share_after_join)
@@ -114,15 +117,31 @@ class RoutedDataParallel(internals.BareDDP):
     def _connect(self) -> BackwardTracker:
         """The tracker. Making it is a collective, so a copy of the wrapper waits until it first trains."""
         if self._tracker is None:
-            engines = engines_of(self.module)
             channel = Channel(self.process_group, self.device, self.timeout)
             index = ParameterIndex(self.module, self.parameters_to_ignore)
-            state = ReducerState(index, engines, self.process_group, channel, self._chunk_bytes, self.reduce_dtype)
+            state = ReducerState(index, self.process_group, channel, self._chunk_bytes, self.reduce_dtype)
             self._tracker = BackwardTracker(state, self._backend.before_reduction, self._backend.untracked)
-            for engine in engines:
-                engine.backend = weakref.ref(self._backend)
-                engine.logits.forget()
+            self._backend.take_on(index.engines)
         return self._tracker
+
+    def _follow_change(self, tracker: BackwardTracker) -> None:
+        """Takes on what was added or replaced since the last forward. As at the start, rank 0's weights count."""
+        old, new = tracker.state.index, ParameterIndex(self.module, self.parameters_to_ignore)
+        if not all(isinstance(parameter, nn.Parameter) for parameter in new.parameters):
+            return  # Stand-ins, as in `functional_call`. Gradients reach the real ones through them.
+        moved = old.moved_to(new)
+        fresh = sorted(set(range(len(new.parameters))) - set(moved.values()))
+        same_numbers = moved == {index: index for index in range(len(old.parameters))}
+        if fresh or not same_numbers or len(old.buffers) != len(new.buffers) or old.engines != new.engines:
+            refusal = _refusal(self.module)
+            require_same_change(tracker.state.channel, digest((shapes(self.module), fresh, len(new.buffers), refusal)))
+            if refusal:
+                raise RuntimeError(refusal)
+            agree([engine for engine in new.engines if engine not in old.engines], self.process_group, self.device)
+            for index in fresh:
+                broadcast(new.parameters[index], [self.process_group], self.device)
+            self._backend.take_on(new.engines)
+        tracker.reindex(new)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__() | {"forwards": []}
@@ -141,8 +160,11 @@ class RoutedDataParallel(internals.BareDDP):
         if torch.is_grad_enabled():
             if (outer := internals.active_ddp()) is not None and outer is not self and self in outer.modules():
                 raise RuntimeError(_TWICE)
-            if self._tracker is not None:
-                self._tracker.recover()
+            if (tracker := self._tracker) is not None:
+                tracker.recover()
+                if not tracker.state.index.is_current():
+                    self._follow_change(tracker)
+                self._backend.begin_call(tracker.state.index.engines)
             if internals.join_throws(self):  # Before SyncBatchNorm's collectives, which a joined rank cannot match.
                 Join.notify_join_context(self)
         if self.device_ids:
@@ -155,7 +177,7 @@ class RoutedDataParallel(internals.BareDDP):
         if not torch.is_grad_enabled() or (self._tracker is None and not self.module.training):
             return output
         tracker = self._connect()
-        return tracker.track(output, tracker.state.index.active(self.forwards), self.require_backward_grad_sync)
+        return tracker.track(output, self._backend.active(tracker.state.index), self.require_backward_grad_sync)
 
     @contextmanager
     def syncing(self) -> Iterator[None]:
@@ -189,6 +211,32 @@ class RoutedBackend(Backend):
 
     def __init__(self, wrapper: RoutedDataParallel) -> None:
         self._wrapper = weakref.ref(wrapper)
+        self._drew: set[int] = set()  # The engines that have drawn a route in the running call, by id.
+
+    def take_on(self, engines: list[Engine]) -> None:
+        for engine in engines:
+            engine.backend = weakref.ref(self)
+            engine.logits.forget()
+
+    def begin_call(self, engines: list[Engine]) -> None:
+        self._drew.clear()
+        for engine in engines:  # A model that is called part by part may not come round to the same part again.
+            engine.thread.piecewise.pop(True, None)
+
+    def active(self, index: ParameterIndex) -> ActiveSet:
+        """What the running call has used. A router none of whose gates ran draws too: other ranks may call them."""
+        wrapper = self._wrapper()
+        calls = [] if wrapper is None else wrapper.forwards
+        for engine in index.engines:
+            forwards = [forward for owner, _, forward in calls if owner is engine]
+            is_due = bool(forwards) or id(engine) not in self._drew
+            if is_due and all(f.route is None for f in forwards) and any(gate.training for gate in engine.gates):
+                if not forwards:
+                    forwards = [Forward(engine.thread.mode, True, True, self)]
+                    calls.append((engine, None, forwards[0]))
+                draw(engine, forwards[0])
+            self._drew.add(id(engine))
+        return index.active(calls)
 
     def begin(self, engine: Engine, frame: Frame) -> None:
         if (wrapper := self._wrapper()) is not None:
@@ -210,7 +258,7 @@ class RoutedBackend(Backend):
         """What has run since the last backward, and whether to sync, for a backward inside the wrapper's forward."""
         if (wrapper := self._wrapper()) is None or wrapper._tracker is None or internals.active_ddp() is not wrapper:
             return None
-        active = wrapper._tracker.state.index.active(wrapper.forwards)
+        active = self.active(wrapper._tracker.state.index)
         if internals.backward_accumulates():
             wrapper.forwards.clear()
         return active, wrapper.require_backward_grad_sync
