@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from . import torch_internals as internals
 from .cost import Costs
+from .distributed_checkpoint import follow_set_state_dict
 from .engine import LOCAL, Engine
 from .entry import intercept
-from .gate_base import BaseChoice, BaseGate, named_gates
+from .gate_base import ROUTER_NAMES, BaseChoice, BaseGate, named_gates
 from .sampling import sample
 from .scope import Scope
 from .stream import Stream
 from .tie import Grads, anchor
 
 M = TypeVar("M", bound=nn.Module)
-NAMES = ("router", "gate_router")  # The second is for a model that has a `router` of its own.
 PHASES = ("weights", "architecture", "both")
 ESTIMATORS = ("full", "two-path")
 
@@ -143,9 +143,11 @@ def attach(model: M, seed: int | None = None, group: dist.ProcessGroup | None = 
     """
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("attach the model before wrapping it in DistributedDataParallel")
-    attribute = _name_on(model) or next((name for name in NAMES if not hasattr(model, name)), None)
+    attribute = _name_on(model) or next((name for name in ROUTER_NAMES if not hasattr(model, name)), None)
     if attribute is None:
-        raise ValueError(f"this {type(model).__name__} has both attributes {NAMES}: rename one, or attach a parent")
+        raise ValueError(
+            f"this {type(model).__name__} has both attributes {ROUTER_NAMES}: rename one, or attach a parent"
+        )
     modules, gates = dict(model.named_modules()), named_gates(model)
     places = {id(part): (m, name) for m in modules.values() for name, part in m.named_children()}
     places |= {id(part): (m, name) for m in modules.values() for name, part in m.named_parameters(recurse=False)}
@@ -171,12 +173,13 @@ def attach(model: M, seed: int | None = None, group: dist.ProcessGroup | None = 
             intercept(engine, module, name, is_root=True)
         elif _calls_gate(module):
             intercept(engine, module, name, is_root=False)
+    follow_set_state_dict()
     return model
 
 
 def _name_on(module: nn.Module) -> str:
     """The attribute that holds the module's own `Router`; empty if it has none."""
-    return next((name for name in NAMES if isinstance(vars(module).get(name), Router)), "")
+    return next((name for name in ROUTER_NAMES if isinstance(vars(module).get(name), Router)), "")
 
 
 def _calls_gate(module: nn.Module) -> bool:
@@ -216,6 +219,6 @@ def strip(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """A copy without the routers' streams, for a model that has no router."""
     stripped = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
     for key in state_dict:
-        if any(f".{key}".endswith(f".{name}.stream") for name in NAMES):
+        if any(f".{key}".endswith(f".{name}.stream") for name in ROUTER_NAMES):
             del stripped[key]
     return stripped

@@ -51,7 +51,7 @@ class Costs:
             for choice, row, prices in zip(self.choices, rows, costs, strict=True)
         )
         logits = self.choices[0].logits
-        return logits.new_full((), total, dtype=torch.promote_types(logits.dtype, torch.float32))
+        return torch.full((), total, dtype=torch.promote_types(logits.dtype, torch.float32), device=logits.device)
 
     def differentiable(self, logits: Sequence[Tensor]) -> Tensor:
         costs = self._rows()

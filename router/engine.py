@@ -95,6 +95,9 @@ class Backend:
         """What `expected_cost()` returns for a cost that was computed outside any forward."""
         return cost
 
+    def release(self, module: nn.Module) -> None:
+        """Called when an estimator has run this idle candidate in backward."""
+
     def idle_parameters(self, gate: BaseGate, taken: int) -> list[Tensor]:
         """The parameters of the gate's other branches."""
         parts = [part for index, branch in enumerate(gate.branches()) if index != taken for part in branch]

@@ -70,7 +70,9 @@ class _Call:
             scratch_buffers(candidate),
             Scope(self.choice, self.engine, repeats=self.forward),
         ):
-            return _floats(candidate(*args, **kwargs))
+            output = candidate(*args, **kwargs)
+        self.forward.backend.release(candidate)
+        return _floats(output)
 
 
 class _GateGradient(torch.autograd.Function):

@@ -5,6 +5,7 @@ from typing import NoReturn
 from torch import nn
 
 Part = nn.Module | nn.Parameter
+ROUTER_NAMES = ("router", "gate_router")  # Where `attach` puts it: the second if the model has its own `router`.
 
 
 class BaseGate(nn.Module):

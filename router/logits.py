@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from . import torch_internals as internals
 from .gate_base import BaseChoice
 from .stream import softmax
-from .tensors import raw_bytes
+from .tensors import gathered, raw_bytes
 
 _watched: "weakref.WeakSet[HostLogits]" = weakref.WeakSet()
 _hooks: list[object] = []
@@ -26,7 +26,7 @@ def _on_step(method: Callable[..., None], optimizer: Optimizer, *_: object) -> N
 
 def _stamp(logits: Tensor) -> object:
     """A key that changes with the values. On an accelerator it misses writes through `.data` and fused steps."""
-    if logits.is_cpu:
+    if (logits := gathered(logits)).is_cpu:
         return raw_bytes(logits)
     return object() if logits.is_inference() else (logits.data_ptr(), internals.version(logits))
 
@@ -42,7 +42,7 @@ def _require_one_each(choice: BaseChoice) -> None:
 
 def _read(choices: list[BaseChoice]) -> dict[int, list[float]]:
     """All the probabilities, with one wait for the device. Logits on the meta device count as equal."""
-    tensors = [choice.logits.detach() for choice in choices if not choice.logits.is_meta]
+    tensors = [gathered(choice.logits.detach()) for choice in choices if not choice.logits.is_meta]
     values = iter(torch.cat([tensor.to(tensors[0].device) for tensor in tensors]).tolist() if tensors else ())
     rows = {}
     for choice in choices:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from . import torch_internals as internals
 from .engine import FINDERS, LOCAL, Engine, Forward, Frame, Mode, engine_of, set_trainable
-from .gate_base import BaseChoice, BaseGate
+from .gate_base import ROUTER_NAMES, BaseChoice, BaseGate
 from .sampling import draw, undraw
 from .tensors import grad_outputs, replace, tensors_in
 from .tie import anchor
@@ -70,7 +70,7 @@ class Scope(Frame):
             return
         if any(gate.training for gate in internals.modules_of([self.module]) if isinstance(gate, BaseGate)):
             names = {module: name for name, module in outer.module.named_modules()}
-            routers = [vars(module).get(name) for module in names for name in ("router", "gate_router")]
+            routers = [vars(module).get(name) for module in names for name in ROUTER_NAMES]
             owners = [router for router in routers if getattr(router, "_owns_stream", False)]
             if self.module in names and all(getattr(router, "_engine", None) is not engine for router in owners):
                 raise RuntimeError(_COPIED.format(repr(names[self.module])))

@@ -1,6 +1,7 @@
 """Collectives that keep the ranks together: for the training loop, and for the backends."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,10 +12,10 @@ from .engine import Engine, engines_of
 from .errors import OutOfStepError, name_ranks
 from .handshake import PATIENCE, Mailbox, gather, next_key, ranks_of, read, require_same, several_ranks, start_of, write
 from .stream import Position
-from .tensors import digest, raw_bytes
+from .tensors import digest, is_distributed, raw_bytes
 
 
-def _device(group: dist.ProcessGroup | None, tensors: Iterable[torch.Tensor] = ()) -> torch.device:
+def collective_device(group: dist.ProcessGroup | None, tensors: Iterable[torch.Tensor] = ()) -> torch.device:
     on_host = "gloo" in dist.get_backend(group) or not torch.accelerator.is_available()
     if on_host or (accelerator := torch.accelerator.current_accelerator()) is None:
         return torch.device("cpu")
@@ -26,7 +27,7 @@ def any_rank(flag: object, group: dist.ProcessGroup | None = None) -> bool:
     """Collective. True on every rank if `flag` is true on any: for stopping early together."""
     if not several_ranks(group):
         return bool(flag)
-    vote = torch.tensor([int(bool(flag))], device=_device(group))
+    vote = torch.tensor([int(bool(flag))], device=collective_device(group))
     dist.all_reduce(vote, dist.ReduceOp.MAX, group)
     return bool(vote.item())
 
@@ -34,7 +35,8 @@ def any_rank(flag: object, group: dist.ProcessGroup | None = None) -> bool:
 def verify(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
     """Collective. Raises `OutOfStepError` on every rank unless parameters and streams are the same, bit for bit.
 
-    Buffers are not compared: under stock DDP each rank has BatchNorm statistics of its own.
+    Buffers are not compared: under stock DDP each rank has BatchNorm statistics of its own. Under FSDP, a
+    shard is compared among the ranks that replicate it.
     """
     if isinstance(model, DistributedDataParallel):
         group = model.process_group if group is None else group
@@ -46,15 +48,17 @@ def verify(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
         return
     parameters = dict(model.named_parameters())
     layout = [line for engine in engines for line in engine.layout()] + shapes(model)
-    sums = [digest(raw_bytes(parameter)) for parameter in parameters.values()]
+    sums = [_checksum(parameter) for parameter in parameters.values()]
     streams = [(engine.stream.position(), engine.mailbox.settled) for engine in engines]
-    device = _device(group, parameters.values())
+    device = collective_device(group, parameters.values())
     layouts, all_sums, all_streams = zip(*gather((layout, sums, streams), group, device), strict=True)
     require_same(layouts, group, "the ranks built different models")
     ranks = ranks_of(group)
     for name, values in zip(parameters, zip(*all_sums, strict=True), strict=True):
-        if others := [rank for rank, value in zip(ranks, values, strict=True) if value != values[0]]:
-            raise OutOfStepError(f"{name} on {name_ranks(others)} differs from rank {ranks[0]}'s")
+        for shard in dict.fromkeys(shard for shard, _ in values):
+            (first, value), *rest = [(rank, v) for rank, (s, v) in zip(ranks, values, strict=True) if s == shard]
+            if others := [rank for rank, other in rest if other != value]:
+                raise OutOfStepError(f"{name} on {name_ranks(others)} differs from rank {first}'s")
     for engine, states in zip(engines, zip(*all_streams, strict=True), strict=True):
         if any(settled for _, settled in states):
             # A rank that has yet to draw will take the first rank's stream.
@@ -62,6 +66,16 @@ def verify(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
             lines = [[f"seed {seed} at step {step}"] for seed, step, _ in held]
             require_same(lines, group, "the ranks' route streams (router.stream) differ")
         adopt([engine], [states[0][0]])
+
+
+def _checksum(parameter: Any) -> tuple[tuple[int, ...], int]:
+    """Which shard of the parameter this rank holds, and its digest."""
+    if not is_distributed(parameter):
+        return (), digest(raw_bytes(parameter))
+    places = zip(parameter.device_mesh.get_coordinate(), parameter.placements, strict=True)
+    return tuple(at for at, placement in places if not placement.is_replicate()), digest(
+        raw_bytes(parameter.to_local())
+    )
 
 
 @torch.no_grad()

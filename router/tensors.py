@@ -71,6 +71,16 @@ def grad_outputs(output: Any) -> list[Tensor]:
     return [t for t in tensors if t.requires_grad] or [t for t in tensors if t.is_floating_point()]
 
 
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether it is a `DTensor`, as FSDP's parameters are between forwards. Importing that class takes long."""
+    return hasattr(tensor, "placements")
+
+
+def gathered(tensor: Any) -> Tensor:
+    """All of the tensor. For a `DTensor` this is a collective."""
+    return tensor.full_tensor() if is_distributed(tensor) else tensor
+
+
 def raw_bytes(tensor: Tensor) -> bytes:
     """The tensor's values as bytes, for every dtype and without NumPy."""
     tensor = tensor.detach().cpu().contiguous()

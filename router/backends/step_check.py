@@ -24,6 +24,13 @@ def header_row(streams: Sequence[tuple[int, int]], routes: object, plan: int) ->
     return [1, digest([seed for seed, _ in streams]), sum(step for _, step in streams), digest(routes), plan]
 
 
+def send_header(channel: Channel, row: list[int]) -> Message:
+    """Starts gathering every rank's row."""
+    table = [[0] * len(row)] * len(channel.ranks)
+    table[channel.rank] = row
+    return channel.send(torch.tensor(table, device="cpu"))
+
+
 def check_header(rows: dict[int, list[int]]) -> None:
     """Raises unless all ranks sent the same `header_row`."""
     ranks = list(rows)

@@ -175,23 +175,6 @@ def test_distribute_refuses_on_every_rank(message):
         REFUSED[message]()
 
 
-def shard(version, model):
-    from torch.distributed import fsdp
-    from torch.distributed.device_mesh import init_device_mesh
-
-    if version == 1:
-        return fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
-    return fsdp.fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("version", [1, 2])
-def test_fsdp_is_refused_by_name(version):
-    model = shard(version, router.attach(nets.Net(nets.MIXED, router)))
-    with pytest.raises(RuntimeError, match="FSDP is not supported"):
-        model(torch.randn(4, nets.WIDTH))
-
-
 @pytest.mark.ranks(2)
 def test_distribute_sends_the_active_gradients_and_no_others():
     model = router.attach(nets.Net(("seq", ("skip", 0.5, nets.LIN), ("choice", *[nets.LIN] * 7)), router))

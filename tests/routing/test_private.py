@@ -20,7 +20,7 @@ from .twin import assert_same_everywhere
 
 
 def test_no_other_file_uses_a_private_name_that_the_router_does_not_define():
-    files = [path for path in Path(internals.__file__).parent.rglob("*.py") if path.name != "torch_internals.py"]
+    files = [path for path in Path(internals.__file__).parent.rglob("*.py") if not path.stem.endswith("_internals")]
     files = [path for path in files if path.parent.name != "integrations"]  # They extend their frameworks' classes.
     nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]

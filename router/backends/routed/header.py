@@ -4,17 +4,11 @@ import torch
 
 from ...errors import OutOfStepError, name_ranks
 from ..channel import Channel, Message
-from ..step_check import check_header
+from ..step_check import check_header, send_header
 from .index import ActiveSet, ParameterIndex
 
-_WIDTH = 5  # The length of a `header_row`. Its first number is 1, or 0 from a rank that has joined.
-_CHANGED = 2  # The first number from a rank whose model has changed.
-
-
-def send_header(channel: Channel, row: list[int] | None) -> Message:
-    table = [[0] * _WIDTH] * len(channel.ranks)
-    table[channel.rank] = row or table[0]
-    return channel.send(torch.tensor(table, device="cpu"))
+JOINED = [0] * 5  # Stands for the `header_row`, which begins with 1, of a rank that has run out of inputs.
+_CHANGED = 2  # Begins the row of a rank whose model has changed.
 
 
 def read_header(channel: Channel, header: Message) -> dict[int, int]:
@@ -28,7 +22,7 @@ def read_header(channel: Channel, header: Message) -> dict[int, int]:
 
 def require_same_change(channel: Channel, change: int) -> None:
     """Raises on all ranks unless all changed their models alike. It is a header, since that is what the others send."""
-    row = [_CHANGED, change] + [0] * (_WIDTH - 2)
+    row = [_CHANGED, change, *JOINED[2:]]
     rows = send_header(channel, row).receive().tolist()
     if any(other != row for other in rows):
         raise _changed_alone([rank for rank, other in zip(channel.ranks, rows, strict=True) if other[0] == _CHANGED])

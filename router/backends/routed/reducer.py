@@ -17,8 +17,8 @@ from ... import torch_internals as internals
 from ...errors import OutOfStepError, name_ranks
 from ...tensors import digest
 from ..channel import Channel, Message
-from ..step_check import header_row
-from .header import merge_plans, read_header, send_header
+from ..step_check import header_row, send_header
+from .header import JOINED, merge_plans, read_header
 from .index import ActiveSet, ParameterIndex
 
 _USED, _RESEND = 1, 2  # A parameter's entry in the trailer.
@@ -72,7 +72,7 @@ class Reduction:
         self._divisor = len(state.channel.ranks)
         streams = [engine.stream.get() for engine in state.index.engines]
         plan = sorted(active.parameters), len(self._planned), self._buffers, [ran for *_, ran in active.pairs]
-        row = None if joined else header_row(streams, active.routes, digest(plan))
+        row = JOINED if joined else header_row(streams, active.routes, digest(plan))
         self._header: Message | None = send_header(state.channel, row)
         self._anyone_joined = False
 

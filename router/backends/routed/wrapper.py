@@ -17,6 +17,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import torch_internals as internals
+from ...distributed_checkpoint import follow_set_state_dict
 from ...engine import Backend, Engine, Forward, Frame, engines_of, register_backend
 from ...gate_base import BaseGate
 from ...handshake import gather, require_same
@@ -24,7 +25,6 @@ from ...sampling import draw
 from ...sync import agree, broadcast, shapes, share_after_join
 from ...tensors import digest
 from ..channel import Channel
-from ..fsdp import REFUSAL as FSDP_REFUSAL
 from .header import require_same_change
 from .index import ActiveSet, Call, ParameterIndex
 from .reducer import ReducerState
@@ -71,7 +71,7 @@ def _refusal(model: nn.Module) -> str:
         if isinstance(module, DistributedDataParallel):
             return _TWICE
         if internals.is_sharded(module):
-            return FSDP_REFUSAL
+            return "FSDP has sharded this model and averages its gradients, so it needs no distribute"
         if isinstance(module, BaseGate) and module.engine is None:
             return f"gate {name!r} has no router: call router.attach(model) before distribute"
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
@@ -108,6 +108,8 @@ class RoutedDataParallel(internals.BareDDP):
         self.forwards: list[Call] = []  # Those inside the running call.
         self._chunk_bytes = int((options.get("bucket_cap_mb") or _CHUNK_MB) * 2**20)
         self._connect()
+        if engines:
+            follow_set_state_dict()
         internals.after_join(self, share_after_join)
 
     @cached_property
