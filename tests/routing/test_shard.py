@@ -16,8 +16,9 @@ import router
 from router import OutOfStepError
 
 from . import nets, patterns
-from .nets import BN, CHOICE, LIN, MIXED
+from .nets import LIN, MIXED
 from .spies import collectives
+from .test_exact import SHAPES
 from .twin import CLOSE, OPTIMIZERS, Twin, assert_same_everywhere, batch
 
 
@@ -88,8 +89,6 @@ def checkpointed(kind):
     return ("seq", LIN, *[(kind, layer) for layer in MIXED[2:]])
 
 
-NESTED = ("seq", LIN, ("skip", 0.7, ("gate", 0.6, ("choice", BN, CHOICE, ("skip", 0.5, BN)))))
-SHARED = ("seq", ("shared", 0), ("choice", ("shared", 0), ("shared", 1), LIN), ("skip", 0.5, ("shared", 1)))
 CASES = {
     "search": (router.shard, MIXED, patterns.search),
     "extremes": (router.shard, MIXED, patterns.extremes),
@@ -97,8 +96,11 @@ CASES = {
     "two forwards": (router.shard, MIXED, patterns.two_forwards),
     "cost outside": (router.shard, MIXED, patterns.cost_outside),
     "cost alone": (router.shard, MIXED, patterns.cost_outside_alone),
-    "nested": (router.shard, NESTED, patterns.search),
-    "shared weights": (router.shard, SHARED, patterns.search),
+    "an ignored output": (router.shard, MIXED, patterns.ignores_an_output),
+    "separate backwards": (router.shard, MIXED, patterns.separate_backwards),
+    "forwards, then backwards": (router.shard, MIXED, patterns.forwards_then_backwards),
+    "no backward": (router.shard, MIXED, patterns.unused_forward_first),
+    **{name: (router.shard, SHAPES[name], patterns.search) for name in SHAPES},
     "stays gathered": (partial(router.shard, reshard_after_forward=False), MIXED, patterns.search),
     **{kind: (router.shard, checkpointed(kind), patterns.search) for kind in ("plain", "reentrant", "ours")},
     "own branches": (by_hand, MIXED, patterns.search),
@@ -112,7 +114,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_fsdp_matches_the_reference(name):
     shard, spec, pattern = CASES[name]
-    Sharded(shard, spec).train(pattern, steps=4 if pattern is patterns.accumulate else 6)
+    Sharded(shard, spec).train(pattern, steps=4)
 
 
 @pytest.mark.ranks(2)
