@@ -133,6 +133,12 @@ def unflatten_into(flat: Tensor, tensors: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(tensors), _C._nn.unflatten_dense_tensors(flat, tensors))
 
 
+def copy_each(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Copies each pair's second tensor into its first: on a GPU in a few kernels, if their strides are equal."""
+    if pairs:
+        torch._foreach_copy_(*zip(*pairs, strict=True))
+
+
 def modules_of(roots: Iterable[nn.Module]) -> list[nn.Module]:
     """Like `modules()`, several times faster, but a shared module comes more than once."""
     found = list(roots)

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks.speed import depth, supernet, trainer
+from benchmarks.speed import depth, sharded, supernet, trainer, ungated
 from benchmarks.speed.timing import Bench
 from zoo.job.launch import keep_freed_memory
 from zoo.latency.setups import Setup, hardware
@@ -24,7 +24,9 @@ USUAL = ("weights", "candidates", "architecture", "resnet", "convnext", "vit", "
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("works", nargs="*", metavar="WORK", help=f"{', '.join(USUAL)} [all these], or compiled")
+    parser.add_argument(
+        "works", nargs="*", metavar="WORK", help=f"{', '.join(USUAL)} [all these], or compiled, fixed, experts, sharded"
+    )
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch-size", type=int, help="for each rank [by work]")
     parser.add_argument("--image-size", type=int, help="[by work]")
@@ -43,6 +45,9 @@ def main() -> None:
         "convnext": (depth.converted, "test_convnext" if args.tiny else "convnext_atto"),
         "vit": (depth.converted, "test_vit" if args.tiny else "vit_tiny_patch16_224"),
         "drawing": (depth.drawing, "sd_resnet20" if args.tiny else "sd_resnet1202"),
+        "fixed": (ungated.fixed, "test_resnet" if args.tiny else "resnet18"),
+        "experts": (ungated.experts, 8 if args.tiny else 256),
+        "sharded": (sharded.layerdrop, 8 if args.tiny else 192),
         "trainer": (trainer.share, TINY_SPACE if args.tiny else "small"),
     }
     if unknown := set(args.works) - works.keys():

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 from contextlib import nullcontext
 
 import pytest
@@ -264,3 +265,23 @@ def test_a_change_on_one_rank_raises_on_all_until_all_have_made_it():
         with pytest.raises(OutOfStepError, match=r"on rank 1, parameters .* replaced") if rank else nullcontext():
             ddp([dist.get_rank()]).backward()
     assert_same_everywhere(model.weights[1].grad.tolist())
+
+
+@pytest.mark.ranks(2)
+def test_channels_last_gradients_are_copied_once_each_way_through_a_buffer_that_lasts():
+    model = nn.Sequential(*(nn.Conv2d(3, 3, 2) for _ in range(3))).double().to(memory_format=torch.channels_last)
+    ddp, rank, copies = router.distribute(model), dist.get_rank(), []
+    images = [torch.randn(2, 3, 5, 5, generator=torch.manual_seed(seed), dtype=torch.float64) for seed in range(2)]
+    plain, copy_each = copy.deepcopy(model), torch._foreach_copy_
+    plain(torch.cat(images)).mean().backward()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "_foreach_copy_", lambda *lists: copies.append(lists) or copy_each(*lists))
+        for step in range(4):
+            if step == 3 and rank:  # The ranks' memory formats differ from here on.
+                model.to(memory_format=torch.contiguous_format)
+            model.zero_grad()
+            ddp(images[rank]).mean().backward()
+            torch.testing.assert_close(*([p.grad for p in net.parameters()] for net in (model, plain)), **CLOSE)
+    assert len(copies) == 2 * 4
+    assert all(a.stride() == b.stride() for lists in copies[:6] for a, b in zip(*lists, strict=True))
+    assert all(map(operator.is_, copies[2][0], copies[4][0]))

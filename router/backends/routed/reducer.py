@@ -5,7 +5,6 @@ says where the backward departed from the forecast; a rank waits for it only if 
 leaves early only with a gradient for each of its parameters, so the trailer can strike out those that no rank used.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +17,7 @@ from ...errors import OutOfStepError, name_ranks
 from ...tensors import digest
 from ..channel import Channel, Message
 from ..step_check import header_row, send_header
+from .buckets import Buckets
 from .header import JOINED, merge_plans, read_header
 from .index import ActiveSet, ParameterIndex
 
@@ -32,8 +32,7 @@ class ReducerState:
     index: ParameterIndex
     group: dist.ProcessGroup
     channel: Channel
-    chunk_bytes: int
-    reduce_dtype: torch.dtype | None
+    buckets: Buckets
     divide_by_all: bool = True  # Under `join`: rather than by the ranks that still have inputs.
     unused: set[int] = field(default_factory=set)  # Forecast, but found to get no gradient on any rank.
     trailer: Message | None = None  # The last one, if this rank has not read it.
@@ -45,7 +44,7 @@ class _Chunk:
 
     indices: list[int]
     waits_for: set[int]
-    flat: Tensor | None = None
+    views: list[Tensor] = field(default_factory=list)
     work: dist.Work | None = None
 
 
@@ -58,7 +57,8 @@ class Reduction:
         self._planned = active.parameters - state.unused
         self._reads_trailer = len(self._planned) < len(active.parameters)
         self._buffers = sorted(active.buffers) if buffers else []
-        self._sends_buffers = buffers
+        self._sends_buffers, self._own_strides = buffers, True
+        state.buckets.open(self._parameters)
         # Logits come last: the latency loss and the gates may reach them in separate passes.
         logits = self._planned & state.index.logits
         self._chunks = self._split(self._planned - logits, due)
@@ -72,30 +72,18 @@ class Reduction:
         self._divisor = len(state.channel.ranks)
         streams = [engine.stream.get() for engine in state.index.engines]
         plan = sorted(active.parameters), len(self._planned), self._buffers, [ran for *_, ran in active.pairs]
-        row = JOINED if joined else header_row(streams, active.routes, digest(plan))
+        row = JOINED if joined else header_row(streams, active.routes, digest((plan, state.buckets.digest)))
         self._header: Message | None = send_header(state.channel, row)
         self._anyone_joined = False
 
-    def _split(self, indices: Iterable[int], due: set[int]) -> list[_Chunk]:
-        """Chunks in reverse order of definition, which is about the order in which gradients arrive."""
-        chunks: list[list[int]] = []
-        filling: dict[object, tuple[list[int], int]] = {}
-        for index in sorted(indices, reverse=True):
-            parameter = self._parameters[index]
-            kind = parameter.dtype, parameter.device
-            chunk, size = filling.pop(kind, ([], 0))
-            chunk.append(index)
-            if (size := size + parameter.nbytes) >= self._state.chunk_bytes:
-                chunks.append(chunk)
-            else:
-                filling[kind] = chunk, size
-        return [_Chunk(chunk, due.intersection(chunk)) for chunk in chunks + [rest for rest, _ in filling.values()]]
+    def _split(self, indices: set[int], due: set[int]) -> list[_Chunk]:
+        return [_Chunk(chunk, due.intersection(chunk)) for chunk in self._state.buckets.split(indices)]
 
     def on_gradient(self, index: int) -> None:
         chunk = self._chunk_of.get(index)
         if chunk is None or self._parameters[index].grad is None:
             return
-        if chunk.flat is not None:
+        if chunk.work is not None:
             self._stale.add(index)
         chunk.waits_for.discard(index)
         self._head_start -= 1
@@ -105,28 +93,27 @@ class Reduction:
                 self._send(self._chunks[self._sent])
                 self._sent += 1
 
+    @torch.no_grad()
     def _send(self, chunk: _Chunk) -> None:
-        parameters = [self._parameters[index] for index in chunk.indices]
-        with torch.no_grad():
-            grads = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in parameters]
-            chunk.flat = internals.flatten(grads).div_(self._divisor)
-            if self._state.reduce_dtype is not None and not chunk.flat.is_complex():
-                chunk.flat = chunk.flat.to(self._state.reduce_dtype)
-        chunk.work = dist.all_reduce(chunk.flat, group=self._state.group, async_op=True)
+        flat, chunk.views = self._state.buckets.take(chunk.indices, self._own_strides)
+        grads = [self._parameters[index].grad for index in chunk.indices]
+        present = [(view, grad) for view, grad in zip(chunk.views, grads, strict=True) if grad is not None]
+        if len(present) < len(grads):
+            flat.zero_()
+        internals.copy_each(present)
+        chunk.work = dist.all_reduce(flat.div_(self._divisor), group=self._state.group, async_op=True)
 
     def _receive(self, chunk: _Chunk, skip: set[int]) -> None:
-        assert chunk.flat is not None and chunk.work is not None
+        assert chunk.work is not None
         chunk.work.wait()  # On CUDA the stream waits, not the host.
-        targets = []
-        for index in chunk.indices:
-            parameter = self._parameters[index]
-            grad = None if index in skip else parameter.grad
-            if grad is None:
-                grad = torch.empty_like(parameter)
-                if index not in skip:
-                    parameter.grad = grad
-            targets.append(grad)
-        internals.unflatten_into(chunk.flat, targets)
+        copies = []
+        for index, view in zip(chunk.indices, chunk.views, strict=True):
+            if index not in skip:
+                parameter = self._parameters[index]
+                if (grad := parameter.grad) is None:
+                    parameter.grad = grad = torch.empty_like(parameter)
+                copies.append((grad, view))
+        internals.copy_each(copies)
 
     def _read_header(self) -> None:
         if self._header is None:
@@ -147,6 +134,7 @@ class Reduction:
             # No forecast holds for all ranks, and a joined one has none. So the trailer says what to send.
             self._planned, self._chunks, self._chunk_of, self._early, self._reads_trailer = set(), [], {}, 0, True
             self._buffers = sorted(buffers) if self._sends_buffers and not self._anyone_joined else []
+            self._own_strides = False
             self._divisor = self._divisor if state.divide_by_all else len(plans)
 
     def _check_ranks(self, states: list[int]) -> None:
@@ -213,6 +201,7 @@ class Reduction:
                 self._receive(chunk, resend)
         for chunk in more:
             self._receive(chunk, set())
+        state.buckets.close()
         for work, flat, tensors in buffers:
             work.wait()
             if state.channel.rank:

@@ -25,6 +25,7 @@ from ...sampling import draw
 from ...sync import agree, broadcast, shapes, share_after_join
 from ...tensors import digest
 from ..channel import Channel
+from .buckets import Buckets
 from .header import require_same_change
 from .index import ActiveSet, Call, ParameterIndex
 from .reducer import ReducerState
@@ -121,7 +122,7 @@ class RoutedDataParallel(internals.BareDDP):
         if self._tracker is None:
             channel = Channel(self.process_group, self.device, self.timeout)
             index = ParameterIndex(self.module, self.parameters_to_ignore)
-            state = ReducerState(index, self.process_group, channel, self._chunk_bytes, self.reduce_dtype)
+            state = ReducerState(index, self.process_group, channel, Buckets(self._chunk_bytes, self.reduce_dtype))
             self._tracker = BackwardTracker(state, self._backend.before_reduction, self._backend.untracked)
             self._backend.take_on(index.engines)
         return self._tracker
