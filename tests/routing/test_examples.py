@@ -73,10 +73,12 @@ def test_an_example_runs_under_torchrun_and_leaves_no_thread_behind(tmp_path):
         ("with_lightning.py --manual", "step 29"),
         ("with_accelerate.py", "step 59"),
         ("with_trainer.py", "step 30"),
+        ("any_network.py", "experts idle"),
+        ("sharded.py FOLDER", "resumed"),
     ],
 )
-def test_the_example_learns_and_its_ranks_agree(command, says):
-    name, *flags = command.split()
+def test_the_example_learns_and_its_ranks_agree(command, says, tmp_path):
+    name, *flags = [str(tmp_path) if word == "FOLDER" else word for word in command.split()]
     with socket.socket() as held:  # Bound but not listening: rank 0 may take the port, and nobody is handed it.
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         held.bind(("127.0.0.1", 0))
