@@ -12,6 +12,7 @@ from zoo.errors import InputError
 
 if TYPE_CHECKING:
     from zoo.depth import add_layerdrop, add_stochastic_depth, register_block
+    from zoo.elastic import make_elastic
     from zoo.factory import create_model
     from zoo.job.launch import search
     from zoo.models.space import Space
@@ -26,6 +27,7 @@ __all__ = [
     "add_stochastic_depth",
     "create_model",
     "list_models",
+    "make_elastic",
     "register_block",
     "save_model",
     "save_proxylessnas",
@@ -33,6 +35,7 @@ __all__ = [
 ]
 _HOMES = {
     "depth": ("add_layerdrop", "add_stochastic_depth", "register_block"),
+    "elastic": ("make_elastic",),
     "factory": ("create_model",),
     "job.launch": ("search",),
     "models.space": ("Space",),

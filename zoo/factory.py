@@ -5,6 +5,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from zoo.depth import add_stochastic_depth
+from zoo.elastic.stored import Layout, as_supernet, parse_layout, reshape
 from zoo.errors import InputError, naming
 from zoo.models import from_timm
 from zoo.models.features import as_features
@@ -67,7 +69,10 @@ def create_model(
             options["global_pool"] = global_pool
     by_timm = {"pretrained": True, "cache_dir": cache.folder} if pretrained and location is None else {}
 
-    model = _build(source, num_classes, in_chans, options | by_timm, size, seed)
+    layout = _layout(source, features_only, options)
+    if layout and size is None and source.config:
+        size = image_sides(source.config.pretrained_cfg["input_size"][1:])
+    model = _build(source, num_classes, in_chans, options | by_timm, size, seed, layout)
     model.zoo_recipe = Recipe(source.architecture, options, pool_of(model), inherited=bool(location or by_timm))
     settle_cfg(model, source.architecture, _cfg(model, source, own_weights=weights is None and not scratch), size)
     if global_pool is None and source.config:  # Before the weights: the classifier's shape can depend on it.
@@ -76,12 +81,28 @@ def create_model(
         _load(model, source, location, cache, given=(num_classes, in_chans), foreign=weights is not None)
     if not source.is_timm:
         _set_pool(model, global_pool)
-    if not source.is_timm:
-        return as_features(model, out_indices, seed) if features_only else model
-    if features_only:
-        model = from_timm.timm_features(model, out_indices, seed)
-    admit_small_images(model, source.label)
+        if features_only:
+            return as_features(model, out_indices, seed)
+    else:
+        model = from_timm.timm_features(model, out_indices, seed) if features_only else model
+        admit_small_images(model, source.label)
+    if layout and layout.search:
+        with naming(source.label):
+            return as_supernet(model, layout, seed)
     return model
+
+
+def _layout(source: Source, features_only: bool, options: dict[str, Any]) -> Layout | None:
+    """How a model that was saved from `make_elastic` is cut."""
+    if not source.config or source.config.elastic is None:
+        return None
+    with naming(source.label):
+        layout = parse_layout(source.config.elastic)
+        if features_only:
+            raise InputError("a model that make_elastic has cut has no features_only form; call forward_features")
+        if layout.search and "drop_rate" in options:
+            raise InputError("an elastic supernet drops its blocks by its own choices, so it takes no drop_rate")
+    return layout
 
 
 def _choose_weights(source: Source, pretrained: bool, weights: PathLike | None, scratch: bool) -> Location | None:
@@ -105,13 +126,26 @@ def _choose_weights(source: Source, pretrained: bool, weights: PathLike | None, 
 
 
 def _build(
-    source: Source, classes: int | None, chans: int | None, options: dict[str, Any], size: Size | None, seed: int | None
+    source: Source,
+    classes: int | None,
+    chans: int | None,
+    options: dict[str, Any],
+    size: Size | None,
+    seed: int | None,
+    layout: Layout | None,
 ) -> Any:
     if (config := source.config) is None:
         return build(source.architecture, classes, chans, options, size, seed)
     classes = config.num_classes if classes is None else classes
     with naming(source.label):
-        return build(source.architecture, classes, chans or config.in_chans, options, size, seed)
+        if layout is None:
+            return build(source.architecture, classes, chans or config.in_chans, options, size, seed)
+        # The blocks are cut before they get their gates.
+        plain = {key: value for key, value in options.items() if key not in ("drop_rate", "per_sample")}
+        reshape(model := build(source.architecture, classes, chans or config.in_chans, plain, size, seed), layout)
+        if "drop_rate" in options:
+            add_stochastic_depth(model, options["drop_rate"], options.get("per_sample", False), seed=seed)
+        return model
 
 
 def _cfg(model: Any, source: Source, own_weights: bool) -> dict[str, Any]:
@@ -131,6 +165,8 @@ def _load(
     """Weights are adapted only where the caller asked for other classes or channels. Any other misfit is an error."""
     state = fetch_weights(location, cache)
     config = source.config
+    if config and config.elastic and config.elastic.get("search"):  # The supernet wraps the model once it is loaded.
+        state = {key.removeprefix("model."): value for key, value in state.items()}
     made_for = (config.num_classes, config.in_chans) if config and not foreign else source_shape(model, state)
     classes = model.num_classes if given[0] is None else made_for[0]
     chans = model.in_chans if given[1] is None else made_for[1]

@@ -1,7 +1,9 @@
 """Dropping by sample, rates that differ and change, and blocks that take further arguments."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import timm
@@ -169,3 +171,14 @@ def test_rates_and_per_sample_are_saved_and_pickled(tmp_path):
         outputs.append(each(x))
     assert torch.equal(outputs[0], outputs[2]) and torch.equal(outputs[1], outputs[2])
     assert not torch.equal(model(x), outputs[2])
+
+
+def test_a_converted_model_is_freed_without_a_garbage_collection():
+    model = zoo.add_stochastic_depth(vit(), 0.5)
+    weight = weakref.ref(model.blocks[0].mlp.fc1.weight)
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()

@@ -1,7 +1,6 @@
 """Calls a block, or its rule's functions, with the arguments that the block was given."""
 
 import inspect
-import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,19 +12,6 @@ from zoo.errors import InputError
 
 Args, Kwargs = tuple[Any, ...], dict[str, Any]
 signature = cache(inspect.signature)
-
-
-class Method:
-    """A function bound to one module, to be stored on it. The reference is weak, so that `del` frees the module."""
-
-    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
-        self.function, self.module = function, weakref.ref(module)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.module(), *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Method, (self.function, self.module())
 
 
 def input_first(block: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

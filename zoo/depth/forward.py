@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 import router
-from zoo.depth.calls import Method, input_first, run_dropped, run_scaled
+from router.references import BoundMethod
+from zoo.depth.calls import input_first, run_dropped, run_scaled
 from zoo.depth.per_sample import run_on_subsets
 from zoo.depth.rules import likely_blocks, rule_for, split_blocks, type_name
 from zoo.errors import InputError
@@ -73,7 +74,7 @@ def patch(block: Any) -> None:
     check_patchable(block)
     if "forward" not in vars(block):
         block.checkpointing = None
-        block.forward = Method(_forward, block)
+        block.forward = BoundMethod(_forward, block)
 
 
 def _set_grad_checkpointing(model: nn.Module, enable: bool = True, reentrant: bool = False) -> None:
@@ -89,4 +90,4 @@ def _set_grad_checkpointing(model: nn.Module, enable: bool = True, reentrant: bo
 
 def offer_checkpointing(model: Any) -> None:
     """Replaces the model's `set_grad_checkpointing`, because timm's updates BatchNorm statistics twice a step."""
-    model.set_grad_checkpointing = Method(_set_grad_checkpointing, model)
+    model.set_grad_checkpointing = BoundMethod(_set_grad_checkpointing, model)

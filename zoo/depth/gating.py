@@ -8,8 +8,6 @@ from torch import nn
 import router
 from zoo.errors import InputError
 
-STREAM_KEY = "router.stream"
-
 
 def unwrapped(model: nn.Module, caller: str) -> nn.Module:
     """The model to convert. One inside DDP must have been converted before, since DDP has to know its gates."""
@@ -41,5 +39,4 @@ def attach_once(model: Any, blocks: Iterable[nn.Module], seed: int | None) -> No
         router.attach(model, seed=seed)
         model.zoo_seed = seed
     elif not all(gate.path for gate in gates):
-        stream = {key: value.clone() for key, value in model.state_dict().items() if key == STREAM_KEY}
-        router.attach(model).load_state_dict(stream, strict=False)
+        router.attach(model)

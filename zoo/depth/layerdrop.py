@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from zoo.depth.calls import Method, further_arguments, input_first
-from zoo.depth.gating import STREAM_KEY, attach_once, set_gate, unwrapped
+from router.references import BoundMethod
+from zoo.depth.calls import further_arguments, input_first
+from zoo.depth.gating import attach_once, set_gate, unwrapped
 from zoo.depth.layer_outputs import forward_source, outputs_of
 from zoo.depth.rules import type_name
 from zoo.errors import InputError
@@ -183,7 +184,7 @@ def add_layerdrop(model: Model, rate: float | None = None, *, seed: int | None =
         _stop_own_draw(stack.holder)
         for layer in stack.layers:
             if not hasattr(layer, "skip_gate"):
-                layer.layer_outputs, layer.forward = outputs_of(type(layer)), Method(_forward, layer)
+                layer.layer_outputs, layer.forward = outputs_of(type(layer)), BoundMethod(_forward, layer)
             set_gate(layer, 1 - stack_rate)
     if left := [name for name, part in root.named_modules() if getattr(part, "layerdrop", 0)]:
         warnings.warn(
@@ -192,7 +193,7 @@ def add_layerdrop(model: Model, rate: float | None = None, *, seed: int | None =
             stacklevel=2,
         )
     if hasattr(type(root), "generate"):
-        root.generate = Method(_generate, root)
-    root._keys_to_ignore_on_save = {*(root._keys_to_ignore_on_save or ()), STREAM_KEY}
+        root.generate = BoundMethod(_generate, root)
+    root._keys_to_ignore_on_save = {*(root._keys_to_ignore_on_save or ()), "router.stream"}
     attach_once(root, (layer for stack in stacks for layer in stack.layers), seed)
     return model

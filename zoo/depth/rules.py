@@ -128,22 +128,18 @@ def type_name(module: nn.Module | type) -> str:
 def split_blocks(model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
     """Returns the blocks that have a rule, and the other modules that hold a drop path."""
     known: dict[nn.Module, None] = {}
-    unknown = []
-
-    def visit(module: nn.Module) -> None:
-        if rule_for(module):
+    unknown, waiting = [], [model]
+    while waiting:
+        if rule_for(module := waiting.pop()):
             known[module] = None
-            return
+            continue
         children = dict(module.named_children())
         names = [*children, *(name for name, value in vars(module).items() if value is None)]
         if any(map(_DROP_PATH.fullmatch, names)) or any(
             isinstance(child, DropPath | StochasticDepth) for child in children.values()
         ):
             unknown.append(module)
-        for child in children.values():
-            visit(child)
-
-    visit(model)
+        waiting += reversed(children.values())
     return list(known), unknown
 
 

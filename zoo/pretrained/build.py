@@ -10,7 +10,7 @@ from torch import nn
 import router
 from zoo.errors import InputError
 from zoo.latency import open_table
-from zoo.models import from_timm
+from zoo.models import from_timm, from_torchvision
 from zoo.models.cifar_resnet import cifar_resnet
 from zoo.models.network import Network
 from zoo.models.published import per_channel
@@ -63,6 +63,8 @@ BUILDERS: dict[str, Builder] = {
 
 def builder_of(architecture: str) -> Builder | None:
     """The function that builds one of our models. None for a model that timm builds."""
+    if architecture.startswith(from_torchvision.PREFIX) and architecture in from_torchvision.torchvision_names():
+        return partial(from_torchvision.torchvision_model, architecture)
     if (entry := REGISTRY.get(architecture)) is None:
         return Network if architecture == NETWORK else None
     sizes = {"num_classes": entry.cfg["num_classes"], "in_chans": entry.cfg["input_size"][0]} if entry.cfg else {}

@@ -17,7 +17,7 @@ from zoo.util.schema import ONE_OR_MORE, Float, Int, Rate, Schema, check_version
 VERSION = 1
 CONFIG_NAME = "config.json"
 WEIGHTS_NAME = "model.safetensors"
-_OWN_FIELDS = {"version", "weights", "stochastic_depth", "reset_pool"}
+_OWN_FIELDS = {"version", "weights", "stochastic_depth", "reset_pool", "elastic"}
 DATA_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "test_input_size", "test_crop_pct")
 
 Channels = Annotated[Int, within(1, MAX_IN_CHANS)]
@@ -39,6 +39,7 @@ class Config:
     weights: str | None = None
     weights_hash: str | None = None
     by_timm: bool = False  # timm wrote it, so its weights may be under any name that timm looks for.
+    elastic: dict[str, Any] | None = None  # How its blocks are cut; see zoo.elastic.stored.
 
 
 class _PretrainedCfg(Schema):
@@ -88,6 +89,7 @@ class _File(Schema):
     stochastic_depth: Rate | None = None
     block_drop_rates: Annotated[list[Rate], Field(fail_fast=True)] | None = None
     per_sample: StrictBool = False
+    elastic: dict[str, Any] | None = None
     reset_pool: Literal["", "avg", "max", "avgmax", "catavgmax", "token", "map", "fast", "fastavg"] | None = None
     weights: _Weights = Field(default_factory=_Weights)
 
@@ -143,7 +145,7 @@ def parse_config(values: dict[str, Any]) -> Config:
     options, digest = from_timm_terms(args, file.block_drop_rates or file.stochastic_depth), file.weights.sha256
     options |= {"per_sample": True} if file.per_sample else {}
     stored = file.reset_pool, file.weights.file, digest and f"sha256:{digest.lower()}"
-    return Config(file.architecture, file.num_classes, channels, options, cfg, *stored, by_timm)
+    return Config(file.architecture, file.num_classes, channels, options, cfg, *stored, by_timm, file.elastic)
 
 
 def format_config(config: Config) -> str:
@@ -158,6 +160,7 @@ def format_config(config: Config) -> str:
         "block_drop_rates" if isinstance(stochastic_depth, list) else "stochastic_depth": stochastic_depth,
         "per_sample": per_sample,
         "reset_pool": config.reset_pool,
+        "elastic": config.elastic,
         "label_names": cfg.pop("label_names", None),
         "pretrained_cfg": dict(sorted(cfg.items())),
         "weights": {"file": config.weights, "sha256": config.weights_hash and config.weights_hash.partition(":")[2]},

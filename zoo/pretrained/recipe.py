@@ -1,12 +1,19 @@
 """How a model was made, which it carries as `model.zoo_recipe` so that it can be saved."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
+from zoo.elastic import Elastic
+from zoo.elastic.stored import layout_of, parse_layout, reshape
 from zoo.errors import InputError
+from zoo.models import from_timm
+from zoo.models.from_torchvision import torchvision_names
 from zoo.models.network import MBConvNetwork, Network
+from zoo.pretrained.build import build
 from zoo.pretrained.config import DATA_KEYS, Config
 from zoo.registry import NETWORK
 
@@ -44,8 +51,25 @@ def pool_of(model: nn.Module) -> str | None:
     return None
 
 
-def _recipe(model: Any) -> Recipe:
-    recipe: Recipe | None = vars(model).get("zoo_recipe")
+def _structure(model: nn.Module) -> tuple[str, dict[str, torch.Size]]:
+    return repr(model), {key: value.shape for key, value in model.state_dict().items()}
+
+
+def _found_recipe(model: Any, elastic: dict[str, Any]) -> Recipe | None:
+    """For a network cut from a model that timm or torchvision built: the name that gives the same layers, if any."""
+    name, size = model.pretrained_cfg.get("architecture"), tuple(model.pretrained_cfg["input_size"][1:])
+    by_timm = {name: from_timm.size_option(name, size)} if name and from_timm.is_timm_name(name) else {}
+    for name, options in (by_timm or {name: {} for name in torchvision_names(like=model)}).items():
+        with suppress(InputError), torch.device("meta"):
+            twin = build(name, _num_classes(model), model.in_chans, options, size, None)
+            reshape(twin, parse_layout(elastic))
+            if _structure(twin) == _structure(model):
+                return Recipe(name, options, pool_of(twin), inherited=True)
+    return None
+
+
+def _recipe(model: Any, elastic: dict[str, Any] | None) -> Recipe:
+    recipe: Recipe | None = vars(model).get("zoo_recipe") or (_found_recipe(model, elastic) if elastic else None)
     options = getattr(model, "options", None)
     if isinstance(model, MBConvNetwork) and options:  # It may never have passed through create_model.
         name = NETWORK if isinstance(model, Network) else "proxyless"
@@ -69,12 +93,14 @@ def _num_classes(model: Any) -> int:
 
 def describe(model: Any) -> Config:
     """The config that builds the model as it now is. Published accuracy is left out: the weights may have moved."""
-    recipe, num_classes, own = _recipe(model), _num_classes(model), model.pretrained_cfg
+    elastic = layout_of(model)
+    model = model.model if isinstance(model, Elastic) else model
+    recipe, num_classes, own = _recipe(model, elastic), _num_classes(model), model.pretrained_cfg
     keys = DATA_KEYS + _TIMM_KEYS + (_CREDIT_KEYS if recipe.inherited else ())
     cfg = {key: own[key] for key in keys if own.get(key) is not None}
     if num_classes and len(own.get("label_names") or ()) == num_classes:
         cfg["label_names"] = own["label_names"]
     unsaved = ("seed", "dtype", "pretrained", "checkpoint_path", "cache_dir", "device")  # They built no layer.
     options = {key: value for key, value in recipe.options.items() if not key.startswith(unsaved)}
-    pool = pool_of(model)
-    return Config(recipe.architecture, num_classes, model.in_chans, options, cfg, None if pool == recipe.pool else pool)
+    pool = None if pool_of(model) == recipe.pool else pool_of(model)
+    return Config(recipe.architecture, num_classes, model.in_chans, options, cfg, pool, elastic=elastic)

@@ -1,0 +1,1 @@
+from tests.models.conftest import real_hub, seeded  # noqa: F401

@@ -1,0 +1,92 @@
+"""The `elastic` entry of a saved model's config.json, which says how to cut the architecture that the config names."""
+
+from typing import Annotated, Any
+
+from torch import nn
+
+from zoo.elastic.axes import axes_of
+from zoo.elastic.blocks import ElasticBlock, Widths, cut
+from zoo.elastic.rules import elastic_rule, shortcut_of
+from zoo.elastic.supernet import MAX_CANDIDATES, Elastic
+from zoo.errors import InputError
+from zoo.util.checks import short_repr
+from zoo.util.schema import Count, Float, Schema, check_version, entries, validate
+
+VERSION = 1
+_Widths = Annotated[tuple[Count, ...], entries(0, 8)] | None
+
+
+class _Search(Schema):
+    candidates: dict[str, Annotated[list[_Widths], entries(2, MAX_CANDIDATES)]]
+    costs: dict[str, Any] | None = None
+    target: Float | None = None
+    latency_loss: str = "budget"
+    latency_weight: Float | None = None
+
+
+class Layout(Schema):
+    """`widths` has the channels that each cut block keeps, or null for a dropped one. A supernet adds `search`."""
+
+    widths: dict[str, _Widths]
+    search: _Search | None = None
+
+
+def parse_layout(values: dict[str, Any]) -> Layout:
+    try:
+        check_version(values.get("version"), VERSION)
+    except InputError as error:
+        raise InputError(f"elastic.{error}") from None
+    return validate(Layout, values, "elastic")
+
+
+def layout_of(model: Any) -> dict[str, Any] | None:
+    """The entry for a supernet or an export. None for any other model."""
+    if not isinstance(model, Elastic):
+        widths = vars(model).get("zoo_widths")
+        return None if widths is None else {"version": VERSION, "widths": widths}
+    search = {
+        "candidates": {name: block.widths for name, block in model.blocks().items()},
+        "costs": model.latency_table and model.latency_table.to_dict(),
+        "target": model.target_ms,
+        "latency_loss": model.latency_loss,
+        "latency_weight": model.latency_weight,
+    }
+    return {"version": VERSION, "widths": vars(model.model).get("zoo_widths", {}), "search": search}
+
+
+def _checked_block(model: nn.Module, name: str, candidates: list[Widths]) -> nn.Module:
+    block = dict(model.named_modules()).get(name)
+    if not name or block is None or not elastic_rule(block):
+        raise InputError(f"elastic names {short_repr(name)}, which is no block of this architecture that can be cut")
+    axes = axes_of(block)
+    for widths in candidates:
+        if widths is None and shortcut_of(block) is None:
+            raise InputError(f"elastic drops {name}, which has no shortcut")
+        if widths is not None and (
+            len(widths) != len(axes)
+            or any(not 0 < width <= axis.size or width % axis.unit for axis, width in zip(axes, widths, strict=False))
+        ):
+            raise InputError(
+                f"elastic gives {name} the widths {list(widths)}, but it has {[axis.size for axis in axes]} channels, "
+                f"in groups of {[axis.unit for axis in axes]}"
+            )
+    if len(set(candidates)) < len(candidates):
+        raise InputError(f"elastic gives {name} the same candidate twice")
+    return block
+
+
+def reshape(model: Any, layout: Layout) -> None:
+    """Cuts a freshly built model's blocks, or makes them choices, so that the saved weights fit."""
+    for name, widths in layout.widths.items():
+        model.set_submodule(name, cut(_checked_block(model, name, [widths]), widths))
+    model.zoo_widths = dict(layout.widths)
+    for name, candidates in layout.search.candidates.items() if layout.search else ():
+        model.set_submodule(name, ElasticBlock(_checked_block(model, name, candidates), candidates))
+
+
+def as_supernet(model: Any, layout: Layout, seed: int | None) -> Elastic:
+    """The saved supernet, from a model that `reshape` has prepared."""
+    assert layout.search
+    supernet = Elastic(model, model.pretrained_cfg["input_size"], layout.search.costs, seed)
+    supernet.steer(layout.search.target, layout.search.latency_loss, layout.search.latency_weight)
+    return supernet

@@ -1,0 +1,192 @@
+"""`make_elastic`, and the supernet that it returns."""
+
+import copy
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import router
+from router.gate_base import named_gates
+from zoo.depth.rules import likely_blocks, split_blocks, type_name
+from zoo.elastic.axes import axes_of, sort_channels
+from zoo.elastic.blocks import ElasticBlock, candidate_widths, cut, size
+from zoo.elastic.pieces import Pieces, with_blocks
+from zoo.elastic.pricing import DEFAULT_SECONDS, Costs, count_costs, measure_costs
+from zoo.elastic.rules import elastic_rule
+from zoo.errors import InputError
+from zoo.latency import Setup
+from zoo.models.from_torchvision import add_timm_attributes
+from zoo.models.published import per_channel
+from zoo.models.searchable import Output, Searchable
+from zoo.util.checks import MAX_IMAGE_SIZE, check_int, check_number, short_repr
+
+WIDTHS = (0.25, 0.5, 0.75, 1.0)
+MAX_CANDIDATES = 64
+
+
+class Elastic(Searchable):
+    """A model whose blocks are `ElasticBlock`s. Costs are for images of `input_size`: (channels, height, width).
+
+    `latency_table` holds the measured costs, and is None while they are MACs.
+    """
+
+    def __init__(self, model: Any, input_size: Sequence[int], costs: Any = None, seed: int | None = None) -> None:
+        super().__init__()
+        self.model, self.input_size, self.training = model, tuple(input_size), model.training
+        self.price(costs)
+        router.attach(self, seed)
+
+    @property
+    def pretrained_cfg(self) -> dict[str, Any]:
+        return self.model.pretrained_cfg
+
+    @property
+    def num_classes(self) -> int:
+        return self.model.num_classes
+
+    @property
+    def in_chans(self) -> int:
+        return self.input_size[0]
+
+    def no_weight_decay(self) -> set[str]:
+        return {f"model.{name}" for name in getattr(self.model, "no_weight_decay", set)()}
+
+    def blocks(self) -> dict[str, ElasticBlock]:
+        """The choices, by their names in the original model."""
+        return {name: module for name, module in self.model.named_modules() if isinstance(module, ElasticBlock)}
+
+    def labels(self) -> dict[str, list[str]]:
+        return {name: [each.extra_repr() for each in block.candidates] for name, block in self.blocks().items()}
+
+    def sizes(self) -> list[list[int]]:
+        """Each candidate's number of weights."""
+        return [[size(block.block, widths) for widths in block.widths] for block in self.blocks().values()]
+
+    def forward(self, x: Tensor) -> Output:
+        return self.priced(self.model(x))
+
+    def set_grad_checkpointing(self, enable: bool = True, reentrant: bool = False) -> None:
+        """Recomputes each elastic block in backward. BatchNorm statistics still move once a step."""
+        for block in self.blocks().values():
+            block.shared.checkpointing = ("reentrant" if reentrant else "default") if enable else None
+
+    def price(self, source: Setup | Costs | Mapping[str, Any] | None, *, seconds: float = DEFAULT_SECONDS) -> None:
+        """Gives the choices their costs.
+
+        With None they are millions of MACs. With a `Setup` they are ms, timed here for at least `seconds`. An earlier
+        `latency_table`, or its `to_dict()`, restores those.
+        """
+        if source is None:
+            costs = count_costs(Pieces(self.model, self.input_size))
+        elif isinstance(source, Setup):
+            costs = measure_costs(Pieces(self.model, self.input_size, source.batch_size), source, seconds)
+        else:
+            costs = source if isinstance(source, Costs) else Costs.from_dict(source)
+            costs.check(self.labels(), self.input_size)
+        for name, block in self.blocks().items():
+            block.costs = costs.blocks[name].values()
+        self.fixed_cost, self.cost_unit = costs.fixed, costs.unit
+        self.latency_table = None if source is None else costs
+
+    def subnet(self, path: Sequence[int]) -> nn.Module:
+        """A model of the original's class, with smaller blocks and no router. `architecture` lists their widths."""
+        blocks, labels = self.blocks(), self.labels()
+        if len(path) != len(blocks):
+            raise InputError(f"a path of this supernet has {len(blocks)} entries, not {len(path)}")
+        picks = {
+            name: check_int(f"the candidate of {name}", int(pick), 0, len(labels[name]) - 1)
+            for name, pick in zip(blocks, path, strict=True)
+        }
+        widths = {name: blocks[name].widths[pick] for name, pick in picks.items()}
+        network = with_blocks(self.model, {name: cut(blocks[name].block, widths[name]) for name in blocks})
+        network.zoo_widths = getattr(network, "zoo_widths", {}) | widths
+        network.architecture = " ".join(labels[name][pick] for name, pick in picks.items())
+        return network
+
+
+def _input_size(model: Any, image_size: Any) -> tuple[int, int, int]:
+    recorded = getattr(model, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
+    built_for = getattr(getattr(model, "patch_embed", None), "img_size", None) or getattr(model, "image_size", None)
+    sides = (built_for or recorded[1:]) if image_size is None else image_size
+    sides = sides if isinstance(sides, list | tuple) else (sides, sides)
+    if len(sides) != 2:
+        raise InputError(f"image_size must be a side or (height, width), not {short_repr(image_size)}")
+    height, width = (check_int("image_size", side, 1, MAX_IMAGE_SIZE) for side in sides)
+    first = next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), recorded[0])
+    return getattr(model, "in_chans", first), height, width
+
+
+def _shares(widths: Any) -> list[float]:
+    if not isinstance(widths, list | tuple) or not 0 < len(widths) < MAX_CANDIDATES - 1:
+        raise InputError(f"widths must list 1 to {MAX_CANDIDATES - 2} shares of a block, not {short_repr(widths)}")
+    return [check_number("each of widths", share, 0.001, 1) for share in widths]
+
+
+def _names(blocks: Sequence[nn.Module]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(map(type_name, blocks)).items())
+
+
+def _convert(model: nn.Module, shares: Sequence[float]) -> None:
+    """Replaces the blocks that have several candidates, and names the others in a warning."""
+    ruled = {name: module for name, module in model.named_modules() if name and elastic_rule(module)}
+    candidates = {name: widths for name in ruled if len(widths := candidate_widths(ruled[name], shares)) > 1}
+    elastic = [ruled[name] for name in candidates]
+    known, unknown = split_blocks(model)
+    others = dict.fromkeys([*ruled.values(), *known, *unknown, *([] if ruled else likely_blocks(model))])
+    fixed = [block for block in others if block not in elastic]
+    if not elastic:
+        raise InputError(
+            f"this {type(model).__name__} has nothing to search: none of its blocks ({_names(fixed) or 'none found'}) "
+            "can be narrowed or dropped. make_elastic covers ResNet, MobileNet, EfficientNet, ConvNeXt and ViT"
+        )
+    if fixed:
+        warnings.warn(f"these blocks cannot be narrowed or dropped, and stay fixed: {_names(fixed)}", stacklevel=3)
+    if whole := [block for block in elastic if getattr(elastic_rule(block), "chain", "") and not axes_of(block)]:
+        warnings.warn(f"these blocks can be dropped, but not narrowed: {_names(whole)}", stacklevel=3)
+    for name, widths in candidates.items():
+        sort_channels(ruled[name], axes_of(ruled[name]))
+        model.set_submodule(name, ElasticBlock(ruled[name], widths))
+
+
+def make_elastic(
+    model: nn.Module,
+    *,
+    image_size: int | tuple[int, int] | None = None,
+    widths: Sequence[float] = WIDTHS,
+    seed: int | None = None,
+) -> Elastic:
+    """A supernet made from a copy of a trained timm or torchvision model. Its largest route computes what that does.
+
+    Each block's inner channels are sorted by importance, and their number becomes a choice, down to dropping the block
+    where it has a shortcut. The widths between blocks stay. Costs start as millions of MACs; see `Elastic.price`.
+
+    Args:
+        image_size: the side, or (height, width), that the costs are for. By default the model's own.
+        widths: the shares of its channels that a block may keep. The whole block is always a candidate.
+        seed: the router's.
+    """
+    if not isinstance(model, nn.Module) or isinstance(model, nn.parallel.DistributedDataParallel):
+        raise InputError(f"make_elastic takes a model that is not wrapped, not a {type(model).__name__}")
+    if named_gates(model):
+        raise InputError(
+            "make_elastic takes a model that has no gates, and this one has: create it without a drop_rate, "
+            "as timm/resnet18 and not sd_resnet18"
+        )
+    shares, input_size = _shares(widths), _input_size(model, image_size)
+    own: Any = copy.deepcopy(model)
+    if not hasattr(own, "pretrained_cfg"):
+        add_timm_attributes(own)
+    if hasattr(own, "set_grad_checkpointing"):  # A recompute inside a block would run it at its whole width.
+        own.set_grad_checkpointing(False)
+    with torch.no_grad():
+        _convert(own, shares)
+    same_size = tuple(own.pretrained_cfg["input_size"]) == input_size
+    stale = ("top1",) if same_size else ("top1", "test_input_size", "test_crop_pct", "pool_size")
+    cfg = {key: value for key, value in own.pretrained_cfg.items() if key not in stale} | {"input_size": input_size}
+    cfg |= {key: per_channel(cfg[key], input_size[0]) for key in ("mean", "std")}
+    own.in_chans, own.pretrained_cfg, own.default_cfg = input_size[0], cfg, cfg
+    return Elastic(own, input_size, seed=seed)
