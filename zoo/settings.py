@@ -55,6 +55,8 @@ class Settings:
     pretrained: bool = _model(False, "start from the published weights")
     weights: str | None = _model(None, "start from this weights file", metavar="FILE", rare=True)
     scratch: bool = _model(False, "retrain a saved model from fresh weights")
+    teacher: str | None = _model(None, "also learn from this trained model's predictions", metavar="MODEL")
+    distill: float = _model(0.5, "the teacher's share of the loss", (0, 1), rare=True)
     drop_rate: float | None = _model(None, "how often stochastic depth drops the last block", _SHARE)
     dropout: float | None = _model(None, "dropout before the classifier", _SHARE, rare=True)
 
@@ -103,13 +105,13 @@ class Settings:
 
     amp: Literal["auto", "off", "bf16", "fp16"] = _speed("auto", "mixed precision (auto: on CUDA)")
     checkpoint_activations: bool = _speed(False, "recompute blocks in backward, to save memory")
-    compile: bool = _speed(False, "compile each block once with torch.compile")
+    compile: bool = _speed(False, "torch.compile each block; slower on a CPU")
     sync_bn: bool = _speed(False, "share BatchNorm statistics between GPUs", rare=True)
 
     space: str | dict[str, Any] | None = _search(None, "imagenet, small or a file [by image size]", metavar="SPACE")
     latency_table: str | None = _search(None, "a table's file or name, or macs [measured here]", metavar="TABLE")
     runtime: Literal["torch", "onnxruntime"] | None = _search(None, "what to measure that table in [torch]")
-    target_ms: float | None = _search(None, "the latency budget [inside the space's range]", _POSITIVE)
+    target_ms: float | None = _search(None, "the latency budget; a trained model is cut down to it", _POSITIVE)
     target_macs: float | None = _search(None, "a budget in millions of MACs instead", _POSITIVE)
     estimator: Estimator = _search(None, "how to search [compare; full for a long run]")
     share_weights: bool | None = _search(None, "make candidates slices of one block [with compare]", rare=True)
@@ -119,7 +121,7 @@ class Settings:
     search_lr: float = _search(None, "the weights' rate after those [by --lr]", _POSITIVE, rare=True)
     arch_lr: float = _search(None, "the architecture's rate [by the run's length]", _POSITIVE, rare=True)
     sharpen: float = _search(None, "how much the logits are scaled up as the search ends", (1, 1e3), rare=True)
-    arch_every: int = _search(5, "weight steps for each architecture step", _COUNT, rare=True)
+    arch_every: int = _search(None, "weight steps for each architecture step [5, or fewer]", _COUNT, rare=True)
     population: int = _search(16, "networks in each generation of evolution", (2, 10**4), rare=True)
     generations: int = _search(6, "generations of evolution", (1, 10**4), rare=True)
     finetune_epochs: float = _search(None, "epochs of fine-tuning the network found [8]")

@@ -97,10 +97,6 @@ def test_the_largest_route_is_the_original_and_an_export_is_the_supernet_on_its_
         with supernet.router.replay(route_of(supernet, path)):
             torch.testing.assert_close(supernet.train()(x).logits, network.train()(x))
             torch.testing.assert_close(predict(supernet, x), predict(network, x))  # With the statistics just moved.
-    blocks = [network.get_submodule(name) for name in supernet.labels()]
-    assert [row[pick] for row, pick in zip(supernet.sizes(), path, strict=True)] == [
-        sum(p.numel() for p in block.parameters()) for block in blocks
-    ]
     network.train()(x).sum().backward()
     assert count_macs(network.float(), (3, 32, 32)) / 1e6 == pytest.approx(supernet.cost_of(path))
 

@@ -24,14 +24,6 @@ def candidate_widths(block: nn.Module, shares: Sequence[float]) -> list[Widths]:
     return [*([] if shortcut_of(block) is None else [None]), *kept]
 
 
-def size(block: nn.Module, widths: Widths) -> int:
-    """The number of weights that a slice uses."""
-    if widths is None:
-        return sum(weight.numel() for name in shortcut_of(block) or () for weight in getattr(block, name).parameters())
-    tensors, _ = sliced(block, axes_of(block), widths)
-    return sum(tensors.get(path, weight).numel() for path, weight in block.named_parameters())
-
-
 @torch.no_grad()
 def cut(block: nn.Module, widths: Widths) -> nn.Module:
     """A smaller copy of the block, of the same class. For a dropped block, a sequence of its shortcut's layers."""

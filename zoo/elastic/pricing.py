@@ -1,9 +1,11 @@
 """The costs of an elastic model's candidates: counted in MACs, or timed and then calibrated on whole networks."""
 
+import json
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import accumulate
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from zoo.elastic.onnx_pieces import OnnxPieces
@@ -15,7 +17,9 @@ from zoo.latency.setups import Setup, hardware, usable_device
 from zoo.latency.timing import Chain, Step, interleave, summarise
 from zoo.models.macs import count_macs
 from zoo.util.checks import check_number
+from zoo.util.files import atomic_write
 from zoo.util.schema import Amount, Count, check_version, entries, validate
+from zoo.util.text import read_json
 
 VERSION = 1
 DEFAULT_SECONDS = 6.0
@@ -48,6 +52,16 @@ class Costs:
                 raise InputError(f"they must be a Setup, None or a stored table, not {type(values).__name__}")
             check_version(values.get("version"), VERSION)
             return validate(cls, values)
+
+    def save(self, path: Path) -> None:
+        atomic_write(path, json.dumps(self.to_dict(), indent=2) + "\n")
+
+    @classmethod
+    def load(cls, path: str) -> "Costs":
+        with naming(f"latency table {path}"):
+            if not path.lower().endswith(".json") or "blocks" not in (values := read_json(Path(path).expanduser())):
+                raise InputError("a model that is cut down takes macs, or the latency.json of a run that cut the same")
+            return cls.from_dict(values)
 
     def check(self, labels: Mapping[str, Sequence[str]], input_size: Sequence[int]) -> None:
         """Raises unless these are the costs of such candidates on such images."""

@@ -10,7 +10,7 @@ from zoo.elastic.rules import elastic_rule, shortcut_of
 from zoo.elastic.supernet import MAX_CANDIDATES, Elastic
 from zoo.errors import InputError
 from zoo.util.checks import short_repr
-from zoo.util.schema import Count, Float, Schema, check_version, entries, validate
+from zoo.util.schema import Amount, Count, Float, Schema, check_version, entries, validate
 
 VERSION = 1
 _Widths = Annotated[tuple[Count, ...], entries(0, 8)] | None
@@ -22,6 +22,7 @@ class _Search(Schema):
     target: Float | None = None
     latency_loss: str = "budget"
     latency_weight: Float | None = None
+    cost_price: Amount = 0.0
 
 
 class Layout(Schema):
@@ -50,6 +51,7 @@ def layout_of(model: Any) -> dict[str, Any] | None:
         "target": model.target_ms,
         "latency_loss": model.latency_loss,
         "latency_weight": model.latency_weight,
+        "cost_price": model.cost_price,
     }
     return {"version": VERSION, "widths": vars(model.model).get("zoo_widths", {}), "search": search}
 
@@ -89,4 +91,5 @@ def as_supernet(model: Any, layout: Layout, seed: int | None) -> Elastic:
     assert layout.search
     supernet = Elastic(model, model.pretrained_cfg["input_size"], layout.search.costs, seed)
     supernet.steer(layout.search.target, layout.search.latency_loss, layout.search.latency_weight)
+    supernet.cost_price = layout.search.cost_price
     return supernet

@@ -13,7 +13,7 @@ import router
 from router.gate_base import named_gates
 from zoo.depth.rules import likely_blocks, split_blocks, type_name
 from zoo.elastic.axes import axes_of, sort_channels
-from zoo.elastic.blocks import ElasticBlock, candidate_widths, cut, size
+from zoo.elastic.blocks import ElasticBlock, candidate_widths, cut
 from zoo.elastic.pieces import Pieces, with_blocks
 from zoo.elastic.pricing import DEFAULT_SECONDS, Costs, count_costs, measure_costs
 from zoo.elastic.rules import elastic_rule
@@ -44,6 +44,10 @@ class Elastic(Searchable):
     def pretrained_cfg(self) -> dict[str, Any]:
         return self.model.pretrained_cfg
 
+    @pretrained_cfg.setter
+    def pretrained_cfg(self, cfg: dict[str, Any]) -> None:
+        self.model.pretrained_cfg = cfg
+
     @property
     def num_classes(self) -> int:
         return self.model.num_classes
@@ -62,9 +66,18 @@ class Elastic(Searchable):
     def labels(self) -> dict[str, list[str]]:
         return {name: [each.extra_repr() for each in block.candidates] for name, block in self.blocks().items()}
 
-    def sizes(self) -> list[list[int]]:
-        """Each candidate's number of weights."""
-        return [[size(block.block, widths) for widths in block.widths] for block in self.blocks().values()]
+    def sizes(self) -> list[tuple[float, ...]]:
+        return [tuple(row.values()) for row in count_costs(Pieces(self.model, self.input_size)).blocks.values()]
+
+    @torch.no_grad()
+    def inherit(self, whole: nn.Module) -> None:
+        """Takes the weights of its largest network, which was trained apart, and sorts the channels again."""
+        blocks, own = self.blocks(), self.model.state_dict()
+        for key, value in whole.state_dict().items():
+            name = next((name for name in blocks if key.startswith(f"{name}.")), None)
+            own[key if name is None else f"{name}.block{key.removeprefix(name)}"].copy_(value)
+        for block in blocks.values():
+            sort_channels(block.block, block.shared.axes)
 
     def forward(self, x: Tensor) -> Output:
         return self.priced(self.model(x))

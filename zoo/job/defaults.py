@@ -1,10 +1,13 @@
 """The settings that depend on the model and the data, and the phases that follow from them."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import nn
 
+from zoo.elastic import Elastic
+from zoo.errors import InputError
 from zoo.models.network import MBConvNetwork
 from zoo.models.searchable import Searchable
 from zoo.nas.strategies import SHORT_RUN, STRATEGIES, default_estimator
@@ -29,8 +32,8 @@ def _adam_rate(settings: Settings, model: nn.Module, per_epoch: int, trained: bo
     return min(_RATE, _STEP_SHARE * float(torch.stack(sizes).median())) or _RATE
 
 
-def with_defaults(settings: Settings, model: nn.Module, per_epoch: int, trained: bool) -> Settings:
-    """`trained` says that the model starts from trained weights, which a full rate could wipe out."""
+def with_defaults(settings: Settings, model: nn.Module, per_epoch: int, trained: bool, cut: bool = False) -> Settings:
+    """`trained` says that the model starts from trained weights, and `cut` that it has just been made elastic."""
     if settings.optimizer.lower().rpartition("_")[2].startswith(_SGD_FAMILY):
         settings = fill(settings, lr=_SGD_RATE / (10 if trained else 1), weight_decay=5e-4)
     settings = fill(settings, lr=float(f"{_adam_rate(settings, model, per_epoch, trained):.2g}"), weight_decay=0.05)
@@ -38,11 +41,18 @@ def with_defaults(settings: Settings, model: nn.Module, per_epoch: int, trained:
         return settings
     settings = fill(settings, estimator=default_estimator(settings, per_epoch), finetune_epochs=8.0)
     settings = fill(settings, search_lr=settings.lr, finetune_lr=settings.lr)
+    if isinstance(model, Elastic):
+        settings = fill(settings, warmup_epochs=settings.epochs / 2 if cut else 0.0)
+    if (settings.warmup_epochs or 0) > settings.epochs and (settings.estimator != "evolution" or cut):
+        raise InputError(f"--warmup-epochs {settings.warmup_epochs:g} is more than --epochs {settings.epochs:g}")
     return STRATEGIES[settings.estimator].with_defaults(settings, per_epoch)
 
 
 def make_phases(settings: Settings, model: nn.Module, per_epoch: int) -> list[Phase]:
     if not isinstance(model, Searchable):
         return [Phase("train", steps_in(settings.epochs, per_epoch), settings.lr)]
-    strategy = STRATEGIES[settings.estimator]
-    return [*strategy.phases(settings, per_epoch), strategy.finetuning(settings, per_epoch)]
+    strategy, whole = STRATEGIES[settings.estimator], []
+    if isinstance(model, Elastic) and settings.warmup_epochs:  # Its warm-up trains the largest network alone.
+        whole = [Phase("whole", steps_in(settings.warmup_epochs, per_epoch), settings.lr)]
+        settings = replace(settings, epochs=max(0, settings.epochs - settings.warmup_epochs), warmup_epochs=0)
+    return [*whole, *strategy.phases(settings, per_epoch), strategy.finetuning(settings, per_epoch)]

@@ -84,6 +84,7 @@ def _search_summary(
         "measured_checks_budget": checks_budget(supernet, context.world),
         "cost_unit": supernet.cost_unit,
         "inherited_val_accuracy": found["inherited_accuracy"],
+        **({"whole_val_accuracy": found["whole_accuracy"]} if "whole_accuracy" in found else {}),
         "path": path,
         "candidates": supernet.labels(),
     }
@@ -154,6 +155,8 @@ def _tell(console: Console, summary: Summary, folder: Path) -> None:
         ]
         console.say(f"Network found: {summary['architecture'] or ', '.join(picks)}")
     console.say(f"Accuracy: {summary['accuracy']:.2%} on {summary['eval_images']:,} {summary['eval_split']} images")
+    if whole := summary.get("whole_val_accuracy"):
+        console.say(f"On the val images it has {summary['val_accuracy']:.2%}, and the whole model {whole:.2%}")
     if summary.get("recall"):  # Not in a summary of release 0.1.0.
         console.say(recall_line(summary))
     if warning := majority_warning(summary["accuracy"], summary, summary.get("balance_classes", False)):

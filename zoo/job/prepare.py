@@ -11,13 +11,15 @@ from torch import nn
 
 from zoo.data import Augment, Data, check_unchanged, load_data, steps_per_epoch
 from zoo.data.roster import Roster
-from zoo.errors import InputError
+from zoo.elastic import Elastic, make_elastic
+from zoo.errors import InputError, naming
 from zoo.factory import create_model
 from zoo.latency.onnx_export import import_extra
 from zoo.models.network import Network
-from zoo.models.searchable import Output
+from zoo.models.searchable import Output, Searchable
 from zoo.models.space import SMALL_IMAGES
 from zoo.models.supernet import Supernet
+from zoo.nas.architect import ARCH_EVERY
 from zoo.nas.custom import Custom
 from zoo.nas.strategies import STRATEGIES, default_estimator
 from zoo.pretrained.remote import Cache
@@ -27,11 +29,12 @@ from zoo.runs.folder import run_around
 from zoo.runs.metrics import require_tensorboard
 from zoo.settings import OPTIONS, Settings, fill, flag
 from zoo.training.optimizing import make_optimizer
+from zoo.training.teacher import Teacher
 from zoo.training.world import World
 from zoo.util.checks import one_line
 from zoo.util.console import Console
 
-_NEED_A_SUPERNET = ("space", "runtime", "latency_table", "target_ms", "target_macs", "estimator")
+_ASK_FOR_A_SEARCH = ("space", "runtime", "latency_table", "target_ms", "target_macs", "estimator")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Kind:
     saved: bool = False
     image_size: int | None = None
     trained_size: int | None = None  # That of the images on which its weights were trained.
+    elastic: bool = False  # Whether its supernet is one of `make_elastic`.
+    cut: bool = False  # Whether that is still to be made.
 
 
 def check_settings(settings: Settings, world: World) -> None:
@@ -62,16 +67,29 @@ def kind_of(settings: Settings, console: Console, own_model: bool) -> Kind:
     if own_model:
         return Kind(searches=True)
     source = resolve(settings.model, Cache(None))
-    searches, config = source.architecture == "proxyless", source.config
-    for name, option in OPTIONS.items() if not searches else ():
-        if option.group == "search" and getattr(settings, name) != option.default:
-            if name in _NEED_A_SUPERNET:
-                raise InputError(f"{flag(name)} needs a supernet such as proxyless, and {settings.model} is none")
-            console.warn(f"{flag(name)} has no effect: {settings.model} is not searched")
+    config, model = source.config, settings.model
     trained = settings.pretrained or settings.weights is not None or (config is not None and not settings.scratch)
+    elastic = bool(config and config.elastic and config.elastic.get("search"))
+    searches = elastic or source.architecture == "proxyless"
+    given = [name for name, o in OPTIONS.items() if o.group == "search" and getattr(settings, name) != o.default]
+    if settings.arch_every == ARCH_EVERY:  # Release 0.1.0 stored it for every run.
+        given.remove("arch_every")
+    asks = [name for name in given if name in _ASK_FOR_A_SEARCH]
+    if (cut := bool(asks) and not searches) and not trained:
+        raise InputError(
+            f"{flag(asks[0])} needs a supernet such as proxyless, or trained weights to cut down, and {model} is "
+            "neither. Give --pretrained or --weights."
+        )
+    if (elastic or cut) and (own := [name for name in given if name in ("space", "share_weights")]):
+        raise InputError(f"{flag(own[0])} needs a supernet such as proxyless: {model}'s own blocks are its space")
+    for name in given if not (searches or cut) else ():
+        console.warn(f"{flag(name)} has no effect: {model} is not searched")
+    if settings.distill != OPTIONS["distill"].default and not (settings.teacher or elastic or cut):
+        console.warn("--distill has no effect without a --teacher")
     size = config.pretrained_cfg["input_size"][-1] if config else None
     published = timm.get_pretrained_cfg(source.architecture) if settings.pretrained and not config else None
-    return Kind(searches, trained, config is not None, size, published.input_size[-1] if published else size)
+    trained_size = published.input_size[-1] if published else size
+    return Kind(searches or cut, trained, config is not None, size, trained_size, elastic or cut, cut)
 
 
 def open_data(
@@ -109,7 +127,7 @@ def open_data(
 
 
 def build_model(settings: Settings, kind: Kind, data: Data) -> tuple[Any, Settings]:
-    if kind.searches and not kind.saved and settings.space is None:
+    if kind.searches and not (kind.saved or kind.elastic) and settings.space is None:
         settings = replace(settings, space="small" if data.image_size <= SMALL_IMAGES else "imagenet")
     if kind.searches and not (kind.saved or kind.trained):  # Weights from a file decide that themselves.
         estimator = settings.estimator or default_estimator(settings, steps_per_epoch(data.train, settings.batch_size))
@@ -129,7 +147,10 @@ def build_model(settings: Settings, kind: Kind, data: Data) -> tuple[Any, Settin
         space=settings.space,
         share_weights=settings.share_weights,
     )
-    if isinstance(model, Supernet) and kind.trained:
+    if kind.cut:
+        with naming(settings.model):
+            model = make_elastic(model, image_size=data.image_size, seed=settings.seed)
+    elif isinstance(model, Searchable) and kind.trained:
         model.flatten_logits()
     elif isinstance(model, Supernet):
         model.init_paths_equal()
@@ -174,17 +195,18 @@ def try_model(model: Any, settings: Settings, data: Data, world: World) -> None:
         raise InputError(f"BatchNorm would see one value at this image size. Give a --batch-size of {least} or more.")
 
 
-def facts_of(model: nn.Module) -> dict[str, str]:
+def facts_of(model: nn.Module, teacher: Teacher | None) -> dict[str, str]:
     """What a resumed run's model must share with the one that the run began with."""
-    recipe = getattr(model, "zoo_recipe", None)
+    recipe = getattr(model.model if isinstance(model, Elastic) else model, "zoo_recipe", None)
     facts = {"architecture": recipe.architecture if recipe else "the user's own"}
+    if teacher:
+        facts["teacher"] = teacher.digest()
     if (blocks := getattr(model, "architecture", None)) is not None:
         facts["blocks"] = str(blocks)
     return facts | {name: str(tuple(parameter.shape)) for name, parameter in model.named_parameters()}
 
 
-def check_same_model(saved: dict[str, str], model: nn.Module) -> None:
-    facts = facts_of(model)
+def check_same_model(saved: dict[str, str], facts: dict[str, str]) -> None:
     for key in saved | facts:
         if saved.get(key) != facts.get(key):
             raise InputError(

@@ -10,27 +10,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from zoo.data import steps_per_epoch
+from zoo.data import Data, steps_per_epoch
 from zoo.data.decode import CorruptImage
 from zoo.data.roster import Roster
 from zoo.errors import InputError
 from zoo.job import finish, prepare
 from zoo.job.defaults import make_phases, with_defaults
 from zoo.job.finish import Result
-from zoo.models.searchable import Searchable
+from zoo.job.phases import train
+from zoo.job.teaching import named_teacher
 from zoo.nas import pricing
 from zoo.nas.custom import Custom
-from zoo.nas.strategies import STRATEGIES
 from zoo.runs import checkpoints, config, rosters
-from zoo.runs.folder import ROSTER, SUPERNET, claim
+from zoo.runs.folder import ROSTER, claim
 from zoo.runs.summary import summary_at
 from zoo.settings import Settings
 from zoo.training import advice
-from zoo.training.context import Context, save_trained
+from zoo.training.context import Context
 from zoo.training.loop import Loop
 from zoo.training.phase import Phase
-from zoo.training.scoring import recalibrate
-from zoo.training.trainer import PhaseTrainer
+from zoo.training.teacher import Teacher
 from zoo.training.world import World, deferred_stops
 from zoo.util.console import Console
 
@@ -59,7 +58,7 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
         constants = {
             "settings": config.stored(settings),
             "data": data.identity,
-            "facts": prepare.facts_of(model),
+            "facts": prepare.facts_of(model, context.teacher),
             "costs": pricing.stored_costs(model),
             "cost_unit": getattr(model, "cost_unit", None),
         }
@@ -68,7 +67,7 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
         stack.enter_context(_advising_on_memory(context, model, folder, loop))
         stack.enter_context(loop.saying_how_to_resume())
         console.start(first_step, sum(phase.steps for phase in phases))
-        network = _train(context, loop, model, phases, folder, saved, console)
+        network = train(context, loop, model, phases, folder, saved, console)
         console.stop()
         result = finish.finish(context, console, folder, network, model, loop, first_step)
         for skipped in result.summary.get("skipped_file_names", [])[:1]:
@@ -142,28 +141,37 @@ def _set_up(
     with world.raise_on_all_ranks():  # The user's own classes need not survive pickling, so each rank wraps its copy.
         model: Any = None if own_model is None else Custom(own_model, settings.seed)
 
-    def build() -> tuple[Any, Settings, Any]:
+    def scaled_for(model: Any) -> Data:
+        if settings.pretrained or (kind.saved and kind.trained):  # The weights expect their own normalisation.
+            return replace(data, mean=tuple(model.pretrained_cfg["mean"]), std=tuple(model.pretrained_cfg["std"]))
+        return data
+
+    def build() -> tuple[Any, Settings, Any, Teacher | None]:
         built, given = (model, settings) if model is not None else prepare.build_model(settings, kind, data)
-        given = with_defaults(given, built, steps_per_epoch(data.train, given.batch_size), kind.trained)
+        given = with_defaults(given, built, steps_per_epoch(data.train, given.batch_size), kind.trained, kind.cut)
         given = replace(given, image_size=data.image_size)
         prepare.try_model(built, given, data, world)
+        teacher = named_teacher(given.teacher, scaled_for(built), console) if given.teacher else None
         if saved:
-            prepare.check_same_model(saved["facts"], built)
+            prepare.check_same_model(saved["facts"], prepare.facts_of(built, teacher))
         if kind.searches:
             pricing.price(built, given, data, world, saved, console)
             given = pricing.set_budget(built, given)
-        return None if built is model else built, given, pricing.stored_costs(model)
+        return None if built is model else built, given, pricing.stored_costs(model), teacher
 
-    built, settings, costs = world.broadcast_from_rank0(build)
+    built, settings, costs, teacher = world.broadcast_from_rank0(build)
     if model is None:
         model = built
     else:
         pricing.price(model, settings, data, world, {"costs": costs}, console)
         pricing.set_budget(model, settings)
-    if settings.pretrained or (kind.saved and kind.trained):  # The weights expect their own normalisation.
-        data = replace(data, mean=tuple(model.pretrained_cfg["mean"]), std=tuple(model.pretrained_cfg["std"]))
-    context = Context(settings, world, data, set(saved["corrupt"] if saved else ()), own_model is not None)
-    return context, model.to(world.device, memory_format=torch.channels_last), roster
+    corrupt = set(saved["corrupt"] if saved else ())
+    context = Context(settings, world, scaled_for(model), corrupt, own_model is not None, _placed(teacher, world))
+    return context, _placed(model, world), roster
+
+
+def _placed(model: Any, world: World) -> Any:
+    return None if model is None else model.to(world.device, memory_format=torch.channels_last)
 
 
 def _check_length(saved: checkpoints.Checkpoint, settings: Settings, phases: list[Phase]) -> None:
@@ -173,40 +181,3 @@ def _check_length(saved: checkpoints.Checkpoint, settings: Settings, phases: lis
             f"cannot resume: --epochs was {before:g} and is now {settings.epochs:g}, "
             "but the supernet has finished training. --finetune-epochs can still change."
         )
-
-
-def _train(
-    context: Context, loop: Loop, model: Any, phases: list[Phase], folder: Path, saved: Saved, console: Console
-) -> nn.Module:
-    """Returns the model of the last phase, with its best weights."""
-    progress = loop.progress
-    for phase in phases[[phase.name for phase in phases].index(progress.phase) if saved else 0 :]:
-        if phase.name == "finetune":
-            model = model.subnet(progress.found["path"]) if saved else _export(context, loop, model, folder, console)
-            model.to(memory_format=torch.channels_last)
-        if saved:
-            model.load_state_dict(saved["model"])
-        else:
-            progress.phase, progress.phase_step = phase.name, 0
-        state, saved = saved and saved["learner"], None
-        make_runner = PhaseTrainer if phase.is_last else STRATEGIES[context.settings.estimator].runner
-        with closing(make_runner(context, model, phase, progress.phase_step, state)) as runner:
-            loop.run(phase, runner)
-        del runner  # With its wrapper and optimizer, before the next phase makes its own.
-    assert progress.best is not None
-    model.load_state_dict(progress.best["weights"])
-    return model
-
-
-def _export(context: Context, loop: Loop, supernet: Searchable, folder: Path, console: Console) -> nn.Module:
-    path = supernet.likeliest_path(supernet.target_ms)
-    with torch.no_grad():
-        expected = float(supernet.router.expected_cost()) + supernet.fixed_cost
-    loop.progress.found = {"path": path, "expected_cost": expected}
-    finish.warn_of_collapse(console, supernet, path)
-    context.world.on_rank0(lambda: save_trained(context, supernet, folder / SUPERNET))
-    network = supernet.subnet(path).to(memory_format=torch.channels_last)
-    supernet.cpu()
-    context.reseed("export")
-    recalibrate(context, network)
-    return network

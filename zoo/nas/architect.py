@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.errors import InputError
 from zoo.models.searchable import Searchable
 from zoo.nas.strategy import Strategy
 from zoo.runs.metrics import Row
@@ -19,6 +18,7 @@ from zoo.training.optimizing import GuardedOptimizer
 from zoo.training.phase import Phase, PhaseRunner, steps_in
 from zoo.training.trainer import ArchitectureStep, ModelRunner, PhaseTrainer
 
+ARCH_EVERY = 5  # As in the paper.
 _SNAPSHOTS = 100  # Of the probabilities, in one search's metrics.
 _FEW_UPDATES = 40  # With fewer, noise decides most choices.
 
@@ -94,9 +94,7 @@ class LearnedChoices(Strategy):
 
     def with_defaults(self, settings: Settings, per_epoch: int) -> Settings:
         sharpen = self.sharpen if settings.latency_loss in (None, "budget") else 1.0
-        settings = fill(settings, warmup_epochs=settings.epochs / 4, sharpen=sharpen)
-        if settings.warmup_epochs > settings.epochs:
-            raise InputError(f"--warmup-epochs {settings.warmup_epochs:g} is more than --epochs {settings.epochs:g}")
+        settings = fill(settings, warmup_epochs=settings.epochs / 4, sharpen=sharpen, arch_every=ARCH_EVERY)
         # A logit moves by about its rate in each update, so noise alone moves it by about 1 in the whole search.
         return fill(settings, arch_lr=float(f"{min(0.3, max(1, self._updates(settings, per_epoch)) ** -0.5):.2g}"))
 

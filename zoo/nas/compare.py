@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from zoo.errors import InputError
 from zoo.models.searchable import Searchable
-from zoo.nas.architect import LearnedChoices, is_snapshot
+from zoo.nas.architect import ARCH_EVERY, LearnedChoices, is_snapshot
 from zoo.nas.merit import MAX_LOSSES, Comparison, measured_merits, prior_merits
 from zoo.runs.metrics import Row
 from zoo.settings import Settings, fill
@@ -24,6 +24,7 @@ from zoo.training.phase import Phase
 from zoo.training.trainer import ModelRunner
 
 ROUTES = 4  # Drawn for one comparison.
+_ENOUGH = 60  # Comparisons. A search that would get fewer compares more often.
 _RAMP = 0.25  # The share of the search in which the expected cost comes down to the budget.
 _COMMIT = 0.5  # The share after which the best path within the budget gains a lead,
 _LEAD = 6.0  # which grows to this, in logits.
@@ -154,6 +155,8 @@ class Compare(LearnedChoices):
         if settings.latency_loss not in (None, "budget"):
             raise InputError(f"--latency-loss {settings.latency_loss} needs a gradient: give --estimator full too")
         settings = fill(settings, warmup_epochs=settings.epochs / 10, sharpen=100.0)
+        steps = self.phases(settings, per_epoch)[1].steps
+        settings = fill(settings, arch_every=max(1, min(ARCH_EVERY, steps // _ENOUGH)))
         return replace(super().with_defaults(settings, per_epoch), arch_lr=settings.arch_lr)
 
     def phases(self, settings: Settings, per_epoch: int) -> list[Phase]:

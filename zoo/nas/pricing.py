@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from zoo.data import Data
+from zoo.elastic import Costs, Elastic
 from zoo.errors import InputError
 from zoo.latency import Setup, measure, open_table, profile
 from zoo.latency.setups import batch_for, hardware
@@ -27,6 +28,27 @@ def _setup(settings: Settings, data: Data, world: World) -> Setup:
     return Setup(device, settings.runtime or "torch", batch_for(device, data.image_size))
 
 
+def _check_runtime(settings: Settings, measured: Setup | None) -> None:
+    if settings.runtime and measured and measured.runtime != settings.runtime:
+        raise InputError(
+            f"--runtime is {settings.runtime}, but the table was measured in {measured.runtime}. "
+            "Leave out one of --runtime and --latency-table."
+        )
+
+
+def _price_elastic(model: Elastic, settings: Settings, setup: Setup, saved: Any, console: Console) -> None:
+    if saved:
+        model.price(saved["costs"])
+    elif settings.latency_table not in (None, "macs"):
+        model.price(costs := Costs.load(str(settings.latency_table)))
+        _check_runtime(settings, costs.setup)
+    elif settings.latency_table or settings.target_macs:
+        model.price(None)
+    elif settings.runtime or model.latency_table is None:
+        console.say(f"Measuring every candidate's latency here ({setup}) ...")
+        model.price(setup)
+
+
 def price(model: Searchable, settings: Settings, data: Data, world: World, saved: Any, console: Console) -> None:
     """Gives the choices their costs: a resumed run's, the table's, or those measured now."""
     setup = _setup(settings, data, world)
@@ -40,16 +62,15 @@ def price(model: Searchable, settings: Settings, data: Data, world: World, saved
         elif not all(model.costs()):
             model.measure((data.channels, data.image_size, data.image_size), setup)
         return
+    if isinstance(model, Elastic):
+        _price_elastic(model, settings, setup, saved, console)
+        return
     assert isinstance(model, Supernet)
     own = model.latency_table if settings.runtime is None else None  # A saved supernet's.
     given: Any = settings.latency_table or ("macs" if settings.target_macs else own)
     if saved or given:
         table = open_table(saved["costs"] if saved else given)
-        if settings.runtime and table.setup and table.setup.runtime != settings.runtime:
-            raise InputError(
-                f"--runtime is {settings.runtime}, but the table was measured in {table.setup.runtime}. "
-                "Leave out one of --runtime and --latency-table."
-            )
+        _check_runtime(settings, table.setup)
         model.price(table)
         if note := table.note(model.space.layers(data.image_size, data.channels, len(data.classes))[0]):
             console.warn(note)

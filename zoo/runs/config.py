@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from zoo.data.load import from_anywhere
+from zoo.elastic import Costs
 from zoo.errors import InputError, naming
 from zoo.latency import Table
 from zoo.models.space import SPACES, open_space
@@ -27,7 +28,7 @@ _FREE = {
     *_UNSAVED,
     *("data", "skip_corrupt", "save_every", "log_every", "timeout", "tensorboard", "accumulate", "amp"),
     *("checkpoint_activations", "compile", "sync_bn", "lr", "search_lr", "arch_lr", "finetune_lr", "clip_grad"),
-    *("patience", "epochs", "finetune_epochs"),
+    *("patience", "epochs", "finetune_epochs", "teacher", "distill"),
 }
 
 
@@ -59,11 +60,7 @@ def with_config(flags: Mapping[str, Any]) -> dict[str, Any]:
     values = read_config(flags["config"]) if "config" in flags else {}
     if "target_ms" in flags or "target_macs" in flags:
         values = {name: value for name, value in values.items() if not name.startswith("target_")}
-    if (
-        "epochs" in flags
-        and "epochs" in values
-        and values.get("warmup_epochs") in (values["epochs"] / 4, values["epochs"] / 10)
-    ):
+    if "epochs" in flags and values.get("warmup_epochs") in [values.get("epochs", -1) / part for part in (2, 4, 10)]:
         del values["warmup_epochs"]
     values = _overridden(values, flags)
     if isinstance(values.get("space"), str) and values["space"] not in SPACES:
@@ -74,10 +71,12 @@ def with_config(flags: Mapping[str, Any]) -> dict[str, Any]:
 def stored(settings: Settings) -> dict[str, Any]:
     values = {name: value for name, value in asdict(settings).items() if name not in _UNSAVED}
     values["data"] = settings.data and from_anywhere(settings.data)
+    if settings.teacher and (teacher := Path(settings.teacher).expanduser()).exists():
+        values["teacher"] = str(teacher.absolute())
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
-def write_inputs(run: Path, settings: Settings, table: Table | None) -> None:
+def write_inputs(run: Path, settings: Settings, table: Table | Costs | None) -> None:
     """Stores what starts the same run again."""
     if not has_checkpoint(run):
         atomic_write(run / STARTING, "")

@@ -16,10 +16,10 @@ from zoo.util.files import writing
 RUNS = Path("runs")
 CONFIG, SUMMARY, METRICS, TABLE = "config.yaml", "summary.json", "metrics.jsonl", "latency.json"
 REPORT, FRONT, ROSTER = "report.html", "front.json", "roster.npz"
-MODEL, SUPERNET, CHECKPOINTS, EXPORTS = "model", "supernet", "checkpoints", "exports"
+MODEL, SUPERNET, WHOLE, CHECKPOINTS, EXPORTS = "model", "supernet", "whole", "checkpoints", "exports"
 # There from a run's first file to its first checkpoint, which clears such drafts away.
 STARTING = f"{CHECKPOINTS}/.start.partial"
-_RESULTS = (SUMMARY, MODEL, SUPERNET, REPORT, FRONT, EXPORTS)
+_RESULTS = (SUMMARY, MODEL, SUPERNET, WHOLE, REPORT, FRONT, EXPORTS)
 _ENTRIES = (CONFIG, METRICS, TABLE, ROSTER, CHECKPOINTS, *_RESULTS)
 _LOCK = ".lock"
 _LOCK_WAIT = 3  # Seconds for the processes of a run that was just killed to go.
@@ -60,7 +60,7 @@ def run_around(path: Path) -> Path | None:
     """The run whose model, supernet or export this folder or config file is."""
     path = Path(os.path.abspath(path))
     path = path.parent if path.name == CONFIG_NAME else path
-    if path.name in (MODEL, SUPERNET) and is_run(path.parent):
+    if path.name in (MODEL, SUPERNET, WHOLE) and is_run(path.parent):
         return path.parent
     return path.parent.parent if path.parent.name == EXPORTS and is_run(path.parent.parent) else None
 

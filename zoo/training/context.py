@@ -17,6 +17,7 @@ from zoo.data import Augment, Batch, Data, Split, eval_batches, steps_per_epoch,
 from zoo.data.augment import centre_share
 from zoo.save import save_model
 from zoo.settings import Settings
+from zoo.training.teacher import Teacher
 from zoo.training.world import World
 from zoo.util.files import atomic_write
 
@@ -30,6 +31,7 @@ class Context:
     data: Data
     corrupt: set[str] = field(default_factory=set)  # The files that this rank has skipped.
     own_model: bool = False  # Whether the model is made of the user's own classes.
+    teacher: Teacher | None = None
 
     @property
     def per_epoch(self) -> int:

@@ -13,7 +13,8 @@ from zoo.runs.metrics import Row
 class Phase:
     """A fixed model has the phase "train". A search has its strategy's phases, and then "finetune".
 
-    The name is stored in checkpoints, and seeds the phase's generators.
+    A trained model that is to be cut down is first fine-tuned "whole". The name is stored in checkpoints, and
+    seeds the phase's generators.
     """
 
     name: str

@@ -20,6 +20,7 @@ from zoo.runs.metrics import Row
 from zoo.training.context import Context
 from zoo.training.optimizing import GuardedOptimizer, Statistics, make_optimizer, make_schedule
 from zoo.training.phase import Phase, PhaseRunner
+from zoo.training.teacher import distillation_loss, with_lessons
 
 
 def _set_group(model: nn.Module, group: Any) -> None:
@@ -155,6 +156,10 @@ class PhaseTrainer(PhaseRunner):
         context.reseed(self._phase.name, step)
         self._set_rate(step)
         images, targets = self._mix(*context.tensors(self._fetched.popleft()))
+        if context.teacher:
+            with context.autocast():
+                taught = [context.teacher(part) for part in images.tensor_split(context.settings.accumulate)]
+            targets = with_lessons(targets, torch.cat(taught))
         row = self._runner.accumulate(images, targets, self._loss, self._weights)
         active = self._statistics.active()
         row["skipped"] = self._weights.step()
@@ -177,7 +182,10 @@ class PhaseTrainer(PhaseRunner):
 
     def _loss(self, output: Output | Tensor, targets: Tensor) -> Tensor:
         logits = output.logits if isinstance(output, Output) else output
-        return nn.functional.cross_entropy(logits, targets, label_smoothing=self._context.settings.label_smoothing)
+        settings = self._context.settings
+        if self._context.teacher:
+            return distillation_loss(logits, targets, settings.distill, settings.label_smoothing)
+        return nn.functional.cross_entropy(logits, targets, label_smoothing=settings.label_smoothing)
 
     def close(self) -> None:
         self._runner.close()

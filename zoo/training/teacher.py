@@ -1,0 +1,66 @@
+"""Distillation (Hinton, Vinyals and Dean, 2015): a student also learns a trained model's softened predictions."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from zoo.data import Data
+
+TEMPERATURE = 2.0
+
+
+def _per_channel(values: Sequence[float]) -> Tensor:
+    return torch.tensor(values).view(-1, 1, 1)
+
+
+class Teacher(torch.nn.Module):
+    """A frozen classifier that takes the student's images, and gives a logit for each of the data's classes.
+
+    `outputs` has the model's output for each of those classes. The model sees its own size, channels and scale.
+    """
+
+    def __init__(self, model: Any, data: Data, outputs: Sequence[int]) -> None:
+        super().__init__()
+        cfg = model.pretrained_cfg
+        self.model, self.input_size = model.eval().requires_grad_(False), tuple(cfg["input_size"])
+        scales = {"given_mean": data.mean, "given_std": data.std, "mean": cfg["mean"], "std": cfg["std"]}
+        for name, values in scales.items():
+            self.register_buffer(name, _per_channel(values), persistent=False)
+        self.register_buffer("outputs", torch.tensor(outputs), persistent=False)
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> Tensor:
+        own = dict(self.named_buffers(recurse=False))
+        pixels = images * own["given_std"] + own["given_mean"]
+        if pixels.shape[1] != self.input_size[0]:
+            pixels = pixels.mean(1, keepdim=True).expand(-1, self.input_size[0], -1, -1)
+        if pixels.shape[2:] != self.input_size[1:]:
+            pixels = F.interpolate(pixels, self.input_size[1:], mode="bilinear", antialias=True)
+        images = ((pixels - own["mean"]) / own["std"]).contiguous(memory_format=torch.channels_last)
+        return self.model(images).float().index_select(1, own["outputs"])
+
+    def digest(self) -> str:
+        """Changes with the weights, so that a resumed run can tell that it has another teacher."""
+        digest = hashlib.sha256()
+        for weight in self.model.parameters():
+            digest.update(weight.float().cpu().contiguous().numpy().data)
+        return digest.hexdigest()[:12]
+
+
+def with_lessons(targets: Tensor, taught: Tensor) -> Tensor:
+    """One tensor to split into micro-batches: for each image, its label as probabilities, and the teacher's logits."""
+    if targets.ndim == 1:
+        targets = torch.zeros_like(taught).scatter_(1, targets[:, None], 1.0)
+    return torch.stack([targets, taught], 1)
+
+
+def distillation_loss(logits: Tensor, lessons: Tensor, weight: float, label_smoothing: float) -> Tensor:
+    """The labels' cross-entropy, of which a share `weight` is replaced by the divergence from the teacher."""
+    targets, taught = lessons.unbind(1)
+    ours, theirs = (F.log_softmax(each.float() / TEMPERATURE, 1) for each in (logits, taught))
+    divergence = F.kl_div(ours, theirs, reduction="batchmean", log_target=True) * TEMPERATURE**2
+    return torch.lerp(F.cross_entropy(logits.float(), targets, label_smoothing=label_smoothing), divergence, weight)
