@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import BartConfig, BartForConditionalGeneration, Trainer, TrainerCallback, TrainingArguments
 
 import zoo
@@ -37,10 +38,24 @@ class Clock(TrainerCallback):
         self.marks.append(time.perf_counter())
 
 
-def step_times(way: str, width: int, steps: int, seed: int) -> list[float]:
-    sizes = {"layers": 6, "attention_heads": 4, "ffn_dim": 4 * width, "layerdrop": 0.0 if way == NONE else RATE}
+def bart(width: int, rate: float) -> Any:
+    sizes = {"layers": 6, "attention_heads": 4, "ffn_dim": 4 * width, "layerdrop": rate}
     sides = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in sizes.items()}
-    model = BartForConditionalGeneration(BartConfig(vocab_size=1000, d_model=width, **sides))
+    return BartForConditionalGeneration(BartConfig(vocab_size=1000, d_model=width, **sides))
+
+
+def flops_saved(width: int) -> float:
+    """On average: the rate, times the layers' share."""
+    counts, row = [], torch.randint(4, 1000, (1, LENGTH))
+    for rate in (0.0, 1.0):
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            bart(width, rate)(row, labels=row)
+        counts.append(counter.get_total_flops())
+    return RATE * (1 - counts[1] / counts[0])
+
+
+def step_times(way: str, width: int, steps: int, seed: int) -> list[float]:
+    model = bart(width, 0.0 if way == NONE else RATE)
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(4, 1000, (1024, LENGTH))]
     clock = Clock(seed, apart=way == OWN)
     with tempfile.TemporaryDirectory() as folder:
@@ -77,6 +92,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         for way, mean in means.items():
             print(f"{way}: {1000 * mean:.0f} ms, {mean / means[NONE]:.2f}")
+        print(f"The rate saves {flops_saved(args.width):.1%} of the FLOPs.")
     dist.destroy_process_group()
 
 

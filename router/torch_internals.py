@@ -136,7 +136,8 @@ def unflatten_into(flat: Tensor, tensors: Sequence[Tensor]) -> None:
 def copy_each(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Copies each pair's second tensor into its first: on a GPU in a few kernels, if their strides are equal."""
     if pairs:
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+        targets, sources = zip(*pairs, strict=True)
+        torch._foreach_copy_(targets, sources)
 
 
 def modules_of(roots: Iterable[nn.Module]) -> list[nn.Module]:

@@ -8,7 +8,8 @@ import sys
 import pytest
 import torch
 
-from benchmarks import checkpoint_memory, latency_prediction, nas_bench_macro, search_quality, stochastic_depth
+import zoo
+from benchmarks import checkpoint_memory, elastic, latency_prediction, nas_bench_macro, search_quality, stochastic_depth
 from benchmarks.speed import trainer
 from tests.training.jobs import ROOT, SPACE, write_shapes
 
@@ -22,8 +23,8 @@ def test_the_speed_benchmark_runs_every_contender(tmp_path):
     sizes = ["--tiny", "--steps", 2, "--batch-size", 2, "--image-size", 32]
     printed = run(*launcher, "-m", "benchmarks.speed", *sizes, "--json", tmp_path / "ratios.json")
     ratios = json.loads((tmp_path / "ratios.json").read_text())
-    assert printed.count("###") == len(ratios) == 8
-    assert len(ratios["weights"]) == 6
+    assert printed.count("###") - 1 == len(ratios) == 12
+    assert len(ratios["weights"]) == 7
     assert f"take {ratios['trainer']:.1%} of its steps" in printed
 
 
@@ -65,3 +66,13 @@ def test_the_memory_and_depth_benchmarks_measure_each_way():
     plain, *checkpointed = checkpoint_memory.measure("sd_resnet20", 8, 32, "weights", torch.device("cpu"))
     assert 0 < max(checkpointed) < plain
     assert stochastic_depth.step_times("test_resnet", {}, (2, 3, 32, 32), 1).keys() == {*stochastic_depth.WAYS}
+
+
+def test_the_elastic_benchmark_keeps_each_rival_within_the_budget(tmp_path, capsys):
+    model = zoo.create_model("timm/test_resnet", num_classes=3, in_chans=1, image_size=36)
+    budget = 0.6 * elastic.mmacs(model, 36)
+    flags = [write_shapes(tmp_path / "data"), "--model", zoo.save_model(model, tmp_path / "model"), "--per-class", 20]
+    flags += ["--image-size", 36, "--budget", budget, "--seeds", 0, "--rivals", "even", "resolution"]
+    elastic.main([*map(str, flags), "--batch-size=12", "--epochs=1", "--finetune-epochs=1"])
+    costs = re.findall(r"seed 0, (\w+): .* at ([\d.]+) MMACs", capsys.readouterr().out)
+    assert [kind for kind, cost in costs if budget / 2 < float(cost) <= budget] == ["searched", "even", "resolution"]

@@ -13,20 +13,21 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks.speed import depth, sharded, supernet, trainer, ungated
+from benchmarks.speed import depth, gates, sharded, supernet, trainer, ungated
 from benchmarks.speed.timing import Bench
 from zoo.job.launch import keep_freed_memory
 from zoo.latency.setups import Setup, hardware
 
 TINY_SPACE = "{widths: [8], depths: [2], strides: [2], kernels: [3], expansions: [2, 3], stem: 8, head: 16}"
-USUAL = ("weights", "candidates", "architecture", "resnet", "convnext", "vit", "drawing", "trainer")
+USUAL = (
+    *("weights", "multiplied", "candidates", "architecture", "resnet", "convnext", "vit"),
+    *("gates", "fixed", "experts", "sharded", "trainer"),
+)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "works", nargs="*", metavar="WORK", help=f"{', '.join(USUAL)} [all these], or compiled, fixed, experts, sharded"
-    )
+    parser.add_argument("works", nargs="*", metavar="WORK", help=f"{', '.join(USUAL)} [all these], or compiled")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch-size", type=int, help="for each rank [by work]")
     parser.add_argument("--image-size", type=int, help="[by work]")
@@ -38,13 +39,14 @@ def main() -> None:
     create = supernet.creator(TINY_SPACE if args.tiny else args.space)
     works = {
         "weights": (supernet.weights, create),
+        "multiplied": (supernet.multiplied, create),
         "candidates": (supernet.candidates, create),
         "architecture": (supernet.architecture, create),
         "compiled": (supernet.compiled, create),
         "resnet": (depth.resnet, "sd_resnet20" if args.tiny else "sd_resnet110"),
         "convnext": (depth.converted, "test_convnext" if args.tiny else "convnext_atto"),
         "vit": (depth.converted, "test_vit" if args.tiny else "vit_tiny_patch16_224"),
-        "drawing": (depth.drawing, "sd_resnet20" if args.tiny else "sd_resnet1202"),
+        "gates": (gates.cost, 40 if args.tiny else 600),
         "fixed": (ungated.fixed, "test_resnet" if args.tiny else "resnet18"),
         "experts": (ungated.experts, 8 if args.tiny else 256),
         "sharded": (sharded.layerdrop, 8 if args.tiny else 192),

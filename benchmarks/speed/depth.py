@@ -1,17 +1,14 @@
 """Steps of networks with stochastic depth."""
 
 import copy
-import time
 from typing import Any
 
 import timm
 import torch
-import torch.distributed as dist
 from timm.layers import DropPath
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-import router
 import zoo
 from benchmarks.speed import stock
 from benchmarks.speed.supernet import distribute
@@ -82,31 +79,20 @@ def converted(bench: Bench, name: str) -> Any:
         with model.router.replay(route):
             counts.append(flops(model, image))
     flops_saved = 1 - sum(counts) / len(counts) / flops(whole, image)
+    per_sample = zoo.add_stochastic_depth(copy.deepcopy(whole), DROP_RATE, per_sample=True, seed=0)
+    fewer = {
+        "distribute": flops_saved,
+        "per sample": 1 - flops(per_sample, batch[0].cpu()) / flops(whole, batch[0].cpu()),
+    }
     contenders = {
-        "constant depth": stepper(bench, whole, static, batch),
         "timm's drop path": stepper(bench, masked, static, batch),
+        "constant depth": stepper(bench, whole, static, batch),
         "distribute": stepper(bench, model, distribute, batch, routes),
+        "per sample": stepper(bench, per_sample, distribute, batch),
     }
     results = race(bench, contenders)
-    saved = 1 - results["distribute"].ms.sum() / results["constant depth"].ms.sum()
-    return table(
-        name, results, (f"Over all steps, {saved:.1%} of the time is saved, and {flops_saved:.1%} of the FLOPs.",)
-    )
-
-
-def drawing(bench: Bench, name: str) -> Any:
-    model = zoo.create_model(name, seed=0)
-    step = stepper(bench, model, router.distribute, bench.batch(8, 32, 10))
-    step(0)
-    times = []
-    for action, count in ((lambda _: model.router.sample(), 200), (step, 3)):
-        bench.settle()
-        start = time.perf_counter()
-        for number in range(count):
-            action(number)
-        bench.settle()
-        times.append(1e3 * (time.perf_counter() - start) / count)
-    if dist.get_rank() == 0:
-        print(f"\n### Drawing a route\n\n{len(model.router.route)} gates take {times[0]:.2f} ms: ", end="")
-        print(f"{times[0] / times[1]:.3%} of a step of {name}, which takes {times[1]:.0f} ms.", flush=True)
-    return times[0] / times[1]
+    saved = {way: 1 - results[way].ms.sum() / results["timm's drop path"].ms.sum() for way in fewer}
+    notes = [
+        f"Over all steps, {way} saves {saved[way]:.1%} of the time, and {fewer[way]:.1%} of the FLOPs." for way in fewer
+    ]
+    return table(name, results, tuple(notes))

@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("picture")
     parser.add_argument("runs", nargs="+", metavar="TITLE=FILE")
     args = parser.parse_args()
-    figure = Figure(figsize=(9, 2.7), layout="constrained")
+    figure = Figure(figsize=(10, 2.9), layout="constrained")
     panels = figure.subplots(1, len(args.runs), sharex=True, sharey=True, squeeze=False)[0]
     for axes, run in zip(panels, args.runs, strict=True):
         title, _, path = run.partition("=")
@@ -25,7 +25,7 @@ def main() -> None:
         colours = ["#2a78d6" if name == "distribute" else "#b5b8bd" for name in names]
         axes.bar_label(axes.barh(names, medians, 0.6, xerr=errors, color=colours), fmt="%.2f", padding=3)
         axes.axvline(1, color="#555", linewidth=0.8, linestyle=":")
-        axes.set(title=title, xlabel="Step time, as a multiple of the floor")
+        axes.set(title=title, xlabel="Step time, as a multiple of the stock floor")
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(x=0.12)
     panels[0].invert_yaxis()

@@ -21,10 +21,21 @@ class Pick(nn.Module):
         return self.candidates[self.way](x)
 
 
+class StockBlock(nn.Sequential):
+    """An MBConv block's layers, with PyTorch's own backward pass for the depthwise one."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__(block.expand, block.depthwise, block.project)
+        self.residual = block.residual
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x) if self.residual else super().forward(x)
+
+
 class PlainSupernet(nn.Module):
     """With `multiply` it computes every candidate, and multiplies the idle ones by zero."""
 
-    def __init__(self, supernet: Any, multiply: bool = False) -> None:
+    def __init__(self, supernet: Any, multiply: bool = False, stock_kernels: bool = False) -> None:
         super().__init__()
         blocks = [
             Pick(copy.deepcopy(block.candidates), multiply) if hasattr(block, "candidates") else copy.deepcopy(block)
@@ -33,6 +44,9 @@ class PlainSupernet(nn.Module):
         stem, head, classifier = copy.deepcopy((supernet.stem, supernet.head, supernet.classifier))
         self.layers = nn.Sequential(stem, *blocks, head, nn.AdaptiveAvgPool2d(1), nn.Flatten(), classifier)
         self.picks = [block for block in blocks if isinstance(block, Pick)]
+        for name, module in list(self.named_modules()) if stock_kernels else ():
+            if hasattr(module, "depthwise"):
+                self.set_submodule(name, StockBlock(module))
 
     def take(self, path: Sequence[int]) -> None:
         for pick, way in zip(self.picks, path, strict=True):

@@ -16,6 +16,7 @@ from benchmarks.speed import stock
 from benchmarks.speed.timing import WARM_UP, Bench, Step, race, sgd, table
 
 BATCH = 16, 96, 1000
+OUR_FLOOR = "the floor with our kernels"
 
 
 def path_at(model: Any, number: int) -> list[int]:
@@ -23,8 +24,8 @@ def path_at(model: Any, number: int) -> list[int]:
     return [draws.randrange(len(slot.candidates)) for slot in model.space.slots]
 
 
-def plain(bench: Bench, supernet: Any, wrap: Any = None, multiply: bool = False, by_hand: bool = False) -> Step:
-    model, batch = bench.place(stock.PlainSupernet(supernet, multiply)), bench.batch(*BATCH)
+def plain(bench: Bench, supernet: Any, wrap: Any = None, by_hand: bool = False, **kind: bool) -> Step:
+    model, batch = bench.place(stock.PlainSupernet(supernet, **kind)), bench.batch(*BATCH)
     call, optimizer, parameters = wrap(model) if wrap else model, sgd(model), list(model.parameters())
 
     def step(number: int) -> None:
@@ -60,13 +61,15 @@ def distribute(model: Any) -> Any:
 
 def weights(bench: Bench, create: Callable[[], Any]) -> Any:
     supernet, static = create(), functools.partial(stock.ddp, static_graph=True)
+    find_unused = functools.partial(stock.ddp, find_unused_parameters=True)
     contenders = {
-        "the floor": plain(bench, supernet),
+        "the stock floor": plain(bench, supernet, stock_kernels=True),
+        OUR_FLOOR: plain(bench, supernet),
         "distribute": routed(bench, supernet, distribute),
         "all-reduce by hand": plain(bench, supernet, by_hand=True),
         "routed, stock static_graph": routed(bench, supernet, static),
-        "find_unused_parameters": plain(bench, supernet, functools.partial(stock.ddp, find_unused_parameters=True)),
-        "multiply by zero": plain(bench, supernet, static, multiply=True),
+        "find_unused_parameters": plain(bench, supernet, find_unused),
+        "find_unused_parameters, stock kernels": plain(bench, supernet, find_unused, stock_kernels=True),
     }
     paths = [path_at(supernet, number) for number in range(WARM_UP, WARM_UP + bench.steps)]
     active = np.mean([sum(p.nbytes for p in supernet.subnet(path).parameters()) for path in paths])
@@ -74,7 +77,18 @@ def weights(bench: Bench, create: Callable[[], Any]) -> Any:
     note = f"The active gradients are {active / 1e6:.1f} MB a step."
     if ranks > 1 and not np.isnan(sent := results["distribute"].sent):
         note += f" distribute sends {sent / (active * 2 * (ranks - 1) / ranks):.3f} times what a ring needs for them."
+    _, *ours, _ = results.items()
+    table("Supernet, weight step, all with our kernels", dict(ours))
     return table("Supernet, weight step", results, (note,))
+
+
+def multiplied(bench: Bench, create: Callable[[], Any]) -> Any:
+    supernet, static = create(), functools.partial(stock.ddp, static_graph=True)
+    contenders = {
+        "the stock floor": plain(bench, supernet, stock_kernels=True),
+        "multiply by zero": plain(bench, supernet, static, multiply=True, stock_kernels=True),
+    }
+    return table("Supernet, every candidate computed", race(bench, contenders))
 
 
 def candidates(bench: Bench, create: Callable[[], Any]) -> Any:
@@ -112,7 +126,7 @@ def compiled(bench: Bench, create: Callable[[], Any]) -> Any:
         return (warm_path if number < every else path_at)(model, number)
 
     contenders = {
-        "the floor": plain(bench, supernet),
+        OUR_FLOOR: plain(bench, supernet),
         "distribute": routed(bench, supernet, distribute, path=path),
         "distribute, compiled": routed(bench, supernet, lambda model: torch.compile(distribute(model)), path=path),
     }

@@ -34,7 +34,7 @@ def shard(model: M, **fully_shard_options: Any) -> M:
     if options.get("mesh") is None:
         options["mesh"] = init_device_mesh(collective_device(None).type, (dist.get_world_size(),))
     groups, kind = options["mesh"].get_all_groups(), options["mesh"].device_type
-    device = torch.device(kind, None if kind == "cpu" else torch.accelerator.current_device_index())
+    device = torch.device(kind if kind == "cpu" else f"{kind}:{torch.accelerator.current_device_index()}")
     for group in groups:
         refusals, layouts = zip(*gather((_refusal(model), shapes(model)), group, device), strict=True)
         if refusal := max(refusals):

@@ -1,1 +1,2 @@
 from tests.models.conftest import real_hub, seeded  # noqa: F401
+from tests.training.conftest import jobs  # noqa: F401

@@ -269,7 +269,7 @@ class Overflows(nn.Module):
 def test_a_masked_candidates_nan_does_not_reach_the_logits(estimator, others):
     grads = []
     for masked in (Overflows(), nn.Identity()):
-        model = router.attach(nn.Sequential(Choice([nn.Tanh(), nn.Sigmoid()][:others] + [masked])), 0)
+        model = router.attach(nn.Sequential(Choice([*[nn.Tanh(), nn.Sigmoid()][:others], masked])), 0)
         model[0].logits.data[-1] = -math.inf
         with model.router.phase("architecture", estimator):
             model(X).sum().backward()
@@ -287,7 +287,7 @@ def second_derivative(first, second):
 
 @pytest.mark.parametrize("order", [("logits", "logits"), ("logits", "weights"), ("weights", "logits")])
 def test_a_higher_derivative_through_the_gate_gradient_is_refused(order):
-    with pytest.raises(RuntimeError, match="gate gradient of '1' is a first-order estimate.*weights phase"):
+    with pytest.raises(RuntimeError, match=r"gate gradient of '1' is a first-order estimate.*weights phase"):
         second_derivative(*order)
 
 

@@ -85,7 +85,7 @@ class Roster:
             now = _rows(stores[name])
             places[name] = _places(before["key"], now["key"])
             kept = places[name] >= 0
-            removed, added = removed + np.sum(~kept), added + len(now) - np.sum(kept)
+            removed, added = removed + int(np.sum(~kept)), added + len(now) - int(np.sum(kept))
             replaced += np.sum(before["size"][kept] != now["size"][places[name][kept]])
         limit = max(MAX_CHANGES, MAX_CHANGED_SHARE * sum(map(len, self.rows.values())))
         if max(removed, added) + replaced > limit:

@@ -88,7 +88,7 @@ def _describe(network: nn.Module, shape: Sequence[int], output: Tensor, given: d
     own = {key: _for_each(channels, cfg[key]) for key in ("mean", "std") if cfg.get(key) is not None}
     values |= own if [*map(len, own.values())] == [channels] * 2 else {}
     values |= {key: _for_each(channels, given[key]) for key in ("mean", "std") if key in given}
-    names = given.get("classes", cfg.get("label_names") or ())
+    names: Any = given.get("classes", cfg.get("label_names") or ())
     if "classes" in given and len(names) != count:
         raise InputError(f"classes has {len(names):,} names, but the network's output has shape {tuple(output.shape)}")
     values["labels"] = [str(names[index] if len(names) == count else index) for index in range(count)]

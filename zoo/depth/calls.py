@@ -10,7 +10,8 @@ from torch import nn
 from zoo.depth.rules import Rule, drop_path_slots, type_name
 from zoo.errors import InputError
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 signature = cache(inspect.signature)
 
 

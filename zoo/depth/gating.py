@@ -31,7 +31,7 @@ def set_gate(block: Any, survival: float, shared: Sequence[str] = ()) -> None:
     block.skip_gate = router.Gate(survival, owned).train(block.training)
 
 
-def attach_once(model: Any, blocks: Iterable[nn.Module], seed: int | None) -> None:
+def attach_once(model: Any, blocks: Iterable[Any], seed: int | None) -> None:
     """Attaches a router. One that the model has goes on with its stream, unless `seed` is another than last time."""
     gates = [block.skip_gate for block in blocks]
     attached = isinstance(vars(model).get("router"), router.Router)

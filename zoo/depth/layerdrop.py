@@ -45,9 +45,9 @@ class _Stack:
     layers: list[Any]
 
 
-def _config_field(holder: nn.Module) -> str | None:
+def _config_field(holder: Any) -> str | None:
     """The field of the config from which the module's forward reads its own LayerDrop rate, if it does."""
-    found = hasattr(holder, "config") and re.search(r"self\.config\.(\w*layerdrop)", forward_source(type(holder)))
+    found = hasattr(holder, "config") and re.search(r"self\.config\.(\w*layerdrop)", forward_source(holder.__class__))
     return found[1] if found else None
 
 
@@ -97,10 +97,10 @@ def _stacks(model: nn.Module, layer_base: type) -> Iterator[_Stack]:
         lists = [child for child in holder.children() if isinstance(child, nn.ModuleList) and len(child)]
         layers = []
         for members in lists:
-            droppable = [layer for layer in members if _is_droppable(layer, layer_base)]
+            droppable: list[Any] = [layer for layer in members if _is_droppable(layer, layer_base)]
             # The first layer makes the state that the others hand on, such as the relative position bias.
             layers += [
-                layer for layer in droppable if not (outputs_of(type(layer)).carries_state and layer is members[0])
+                layer for layer in droppable if not (outputs_of(layer.__class__).carries_state and layer is members[0])
             ]
         if layers:
             yield _Stack(holder, layers)
@@ -184,7 +184,7 @@ def add_layerdrop(model: Model, rate: float | None = None, *, seed: int | None =
         _stop_own_draw(stack.holder)
         for layer in stack.layers:
             if not hasattr(layer, "skip_gate"):
-                layer.layer_outputs, layer.forward = outputs_of(type(layer)), BoundMethod(_forward, layer)
+                layer.layer_outputs, layer.forward = outputs_of(layer.__class__), BoundMethod(_forward, layer)
             set_gate(layer, 1 - stack_rate)
     if left := [name for name, part in root.named_modules() if getattr(part, "layerdrop", 0)]:
         warnings.warn(

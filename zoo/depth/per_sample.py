@@ -28,7 +28,7 @@ def _by_sample(x: Tensor, samples: int, change: Callable[[Tensor], Tensor]) -> T
 
     A sample may span several entries of the first dimension, as its attention windows do.
     """
-    order = [0, *sorted(range(1, x.ndim), key=lambda dim: -x.stride(dim))]
+    order = [0, *sorted(range(1, x.ndim), key=x.stride().__getitem__, reverse=True)]
     x = x.permute(order)
     return change(x.reshape(samples, -1)).view(-1, *x.shape[1:]).permute([order.index(dim) for dim in range(x.ndim)])
 

@@ -14,6 +14,7 @@ from zoo.nas.strategies import SHORT_RUN, STRATEGIES, default_estimator
 from zoo.settings import Settings, fill
 from zoo.training.phase import Phase, steps_in
 
+ELASTIC_BATCH = 64  # People cut a trained model when they have few images, and then steps are what is short.
 _SGD_FAMILY = ("sgd", "momentum", "nesterov", "lars", "larc", "nlars", "nlarc")
 _SGD_RATE, _RATE = 0.1, 5e-3
 _MBCONV_RATE = 1.2e-2  # At batch 128, in a short run.

@@ -40,7 +40,7 @@ def train(
         elif phase.name == "finetune":
             model = first.subnet(progress.found["path"]) if saved else _export(context, loop, first, folder, console)
             if phases[0].name == "whole" and context.settings.distill and not context.teacher:
-                teacher = world.broadcast_from_rank0(lambda: whole_teacher(folder, context.data))
+                teacher: Any = world.broadcast_from_rank0(lambda: whole_teacher(folder, context.data))
                 context.teacher = teacher.to(world.device, memory_format=torch.channels_last)
         model.to(memory_format=torch.channels_last)
         if saved:

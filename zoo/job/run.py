@@ -15,7 +15,7 @@ from zoo.data.decode import CorruptImage
 from zoo.data.roster import Roster
 from zoo.errors import InputError
 from zoo.job import finish, prepare
-from zoo.job.defaults import make_phases, with_defaults
+from zoo.job.defaults import ELASTIC_BATCH, make_phases, with_defaults
 from zoo.job.finish import Result
 from zoo.job.phases import train
 from zoo.job.teaching import named_teacher
@@ -40,12 +40,14 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
     """Collective. Bad input raises `InputError` on every rank, and a signal `Stopped`."""
     console = Console(speaks=world.rank == 0 and not quiet)
     with ExitStack() as stack:
-        folder, settings, saved = world.broadcast_from_rank0(lambda: _open_run(stack, flags, console))
+        folder, settings, kind, saved = world.broadcast_from_rank0(
+            lambda: _open_run(stack, flags, console, own_model is not None)
+        )
         if world.rank == 0:
             stack.enter_context(_noting_unreadable(folder))
         world.use(settings.device)
         world.on_rank0(lambda: prepare.check_settings(settings, world))
-        context, model, roster = _set_up(world, settings, own_model, folder, saved, console)
+        context, model, roster = _set_up(world, settings, kind, own_model, folder, saved, console)
         settings, data = context.settings, context.data
         phases = make_phases(settings, model, context.per_epoch)
         if saved:
@@ -75,7 +77,9 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
         return result
 
 
-def _open_run(stack: ExitStack, flags: dict[str, Any], console: Console) -> tuple[Path, Settings, Saved]:
+def _open_run(
+    stack: ExitStack, flags: dict[str, Any], console: Console, own_model: bool
+) -> tuple[Path, Settings, prepare.Kind, Saved]:
     given = config.for_new_run(flags)
     settings = Settings(**given)
     folder = stack.enter_context(claim(settings.output, settings.model, settings.resume, settings.latency_table))
@@ -84,7 +88,10 @@ def _open_run(stack: ExitStack, flags: dict[str, Any], console: Console) -> tupl
         settings, changes = config.resumed(saved["settings"], given, saved["progress"]["step"])
         for change in changes:
             console.warn(change)
-    return folder, settings, saved
+    kind = prepare.kind_of(settings, console, own_model)
+    if kind.elastic and not saved and "batch_size" not in given:
+        settings = replace(settings, batch_size=ELASTIC_BATCH)
+    return folder, settings, kind, saved
 
 
 @contextmanager
@@ -127,9 +134,14 @@ def _write_inputs(
 
 
 def _set_up(
-    world: World, settings: Settings, own_model: nn.Module | None, folder: Path, saved: Saved, console: Console
+    world: World,
+    settings: Settings,
+    kind: prepare.Kind,
+    own_model: nn.Module | None,
+    folder: Path,
+    saved: Saved,
+    console: Console,
 ) -> tuple[Context, Any, Roster | None]:
-    kind = world.broadcast_from_rank0(lambda: prepare.kind_of(settings, console, own_model is not None))
     data, roster = prepare.open_data(settings, kind, world, folder, saved)
     if data.notice:
         console.say(data.notice)

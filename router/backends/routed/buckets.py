@@ -78,7 +78,7 @@ class Buckets:
             filling: dict[Kind, tuple[list[int], int]] = {}
             for index in sorted(indices, reverse=True):
                 kind, nbytes = self._layouts[index][:2]
-                chunk, size = filling.pop(kind, None) or ([], 0)
+                chunk, size = filling.pop(kind, ([], 0))
                 chunk.append(index)
                 if (size := size + nbytes) >= self._chunk_bytes:
                     chunks.append(chunk)
