@@ -24,6 +24,11 @@ def _on_step(method: Callable[..., None], optimizer: Optimizer, *_: object) -> N
         method(logits, optimizer)
 
 
+def _logits_of(choice: BaseChoice) -> Tensor:
+    """The tensor itself, also while `torch.fx` gives a proxy for the attribute."""
+    return logits if isinstance(logits := choice.logits, Tensor) else dict(choice.named_parameters())["logits"]
+
+
 def _stamp(logits: Tensor) -> object:
     """A key that changes with the values. On an accelerator it misses writes through `.data` and fused steps."""
     if (logits := gathered(logits)).is_cpu:
@@ -32,7 +37,7 @@ def _stamp(logits: Tensor) -> object:
 
 
 def _require_one_each(choice: BaseChoice) -> None:
-    count, logits, costs = len(choice.candidates), choice.logits.numel(), choice.costs
+    count, logits, costs = len(choice.candidates), _logits_of(choice).numel(), choice.costs
     if logits != count or (costs is not None and len(costs) != count):
         raise ValueError(
             f"{choice.path!r} has {count} candidates, {logits} logits and {len(costs or ()) or 'no'} costs. After "
@@ -42,11 +47,11 @@ def _require_one_each(choice: BaseChoice) -> None:
 
 def _read(choices: list[BaseChoice]) -> dict[int, list[float]]:
     """All the probabilities, with one wait for the device. Logits on the meta device count as equal."""
-    tensors = [gathered(choice.logits.detach()) for choice in choices if not choice.logits.is_meta]
+    tensors = [gathered(logits.detach()) for logits in map(_logits_of, choices) if not logits.is_meta]
     values = iter(torch.cat([tensor.to(tensors[0].device) for tensor in tensors]).tolist() if tensors else ())
     rows = {}
     for choice in choices:
-        row = [0.0 if choice.logits.is_meta else next(values) for _ in choice.candidates]
+        row = [0.0 if _logits_of(choice).is_meta else next(values) for _ in choice.candidates]
         if not math.isfinite(max(row)) or any(map(math.isnan, row)):
             raise FloatingPointError(f"no route can be drawn: the logits of {choice.path!r} are {row}")
         rows[choice.index] = softmax(row)
@@ -68,7 +73,7 @@ class HostLogits:
         choices, copy = list(self._choices), self._copy
         for choice in choices:
             _require_one_each(choice)
-        stamps = [_stamp(choice.logits) for choice in choices]
+        stamps = [_stamp(_logits_of(choice)) for choice in choices]
         if copy is None or stamps != copy[0]:
             self._copy = copy = stamps, _read(choices)
             if choices:

@@ -32,6 +32,7 @@ class Channel:
         name = gather(secrets.token_hex(8), group, device)[0]
         self.store = dist.PrefixStore(f"router/{name}", group.get_group_store())
         self._gloo: Any = dist.ProcessGroupGloo(self.store, self.rank, len(self.ranks), connect or timeout + 5 * _LATE)
+        gather(None, group, device)  # A rank that dropped its channel now would fail one that is still connecting.
         self._options = dist.AllreduceOptions()
         self._options.reduceOp, self._options.timeout = dist.ReduceOp.MAX, timeout + 5 * _LATE
         self._sent = 0

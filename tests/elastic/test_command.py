@@ -14,6 +14,7 @@ import zoo
 from tests.training.jobs import SMALL, Jobs, before_step, rows, summary, train_here, weights, write_shapes
 from zoo.cli import main
 from zoo.data import load_data
+from zoo.latency import timing
 from zoo.models.macs import count_macs
 from zoo.training.teacher import Teacher, distillation_loss, with_lessons
 
@@ -97,7 +98,8 @@ def test_other_budgets_are_exported_and_the_supernet_is_searched_again(cut, tmp_
     assert summary(tmp_path / "again")["predicted_macs"] <= budget
 
 
-def test_measured_costs_are_stored_and_price_another_run(place, tmp_path):
+def test_measured_costs_are_stored_and_price_another_run(place, tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "MAX_SAMPLES", 200)
     flags = [*SHORT, "--model", place / "model", "--data", place / "shapes", "--estimator", "full"]
     assert train_here(*flags, "--runtime", "torch", "--output", tmp_path / "a") == 0
     assert summary(tmp_path / "a")["cost_unit"] == "ms" and summary(tmp_path / "a")["measured_checks_budget"]

@@ -274,8 +274,13 @@ def test_channels_last_gradients_are_copied_once_each_way_through_a_buffer_that_
     images = [torch.randn(2, 3, 5, 5, generator=torch.manual_seed(seed), dtype=torch.float64) for seed in range(2)]
     plain, copy_each = copy.deepcopy(model), torch._foreach_copy_
     plain(torch.cat(images)).mean().backward()
+
+    def spy(targets, sources):
+        copies.append((targets, [a.stride() == b.stride() for a, b in zip(targets, sources, strict=True)]))
+        copy_each(targets, sources)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "_foreach_copy_", lambda *lists: copies.append(lists) or copy_each(*lists))
+        patch.setattr(torch, "_foreach_copy_", spy)
         for step in range(4):
             if step == 3 and rank:  # The ranks' memory formats differ from here on.
                 model.to(memory_format=torch.contiguous_format)
@@ -283,5 +288,5 @@ def test_channels_last_gradients_are_copied_once_each_way_through_a_buffer_that_
             ddp(images[rank]).mean().backward()
             torch.testing.assert_close(*([p.grad for p in net.parameters()] for net in (model, plain)), **CLOSE)
     assert len(copies) == 2 * 4
-    assert all(a.stride() == b.stride() for lists in copies[:6] for a, b in zip(*lists, strict=True))
+    assert all(all(alike) for _, alike in copies[:6])
     assert all(map(operator.is_, copies[2][0], copies[4][0]))

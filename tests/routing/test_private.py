@@ -3,6 +3,7 @@
 import ast
 import copy
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -233,10 +234,12 @@ def test_bare_ddp_broadcasts_the_weights_and_has_no_reducer():
 
 @pytest.mark.ranks(2)
 def test_fsdp_marks_the_modules_that_it_manages():
-    from .test_faults import shard
+    from torch.distributed import fsdp
+    from torch.distributed.device_mesh import init_device_mesh
 
-    for version in (1, 2):
+    first = partial(fsdp.FullyShardedDataParallel, device_id=torch.device("cpu"), use_orig_params=True)
+    for shard in (first, partial(fsdp.fully_shard, mesh=init_device_mesh("cpu", (2,)))):
         model = nn.Sequential(nn.Linear(2, 2))
         assert not internals.is_sharded(model[0])
-        shard(version, model)
+        shard(model)
         assert internals.is_sharded(model[0])

@@ -29,7 +29,7 @@ def test_one_search_serves_budgets_above_its_own(estimator, shapes, tmp_path, ca
     assert costs[0] < costs[1] <= costs[2]
     capsys.readouterr()
     assert main(["export", str(tmp_path), "--target-macs", str(budget_at(0.1)), "1000"]) == 0
-    low, high = capsys.readouterr().out.splitlines()[:2]
+    low, high = capsys.readouterr().out.splitlines()[1:3]
     assert "buys nothing" not in low
     assert f"a budget above {costs[2]:.4g} MMACs buys nothing more" in high
 

@@ -97,8 +97,10 @@ def _job_main(flags, folder, log, patch):
     import torch
 
     from zoo.cli import main
+    from zoo.latency import timing
 
     torch.set_num_threads(1)
+    timing.MAX_SAMPLES = 500  # No test of a job depends on how well it times.
     if patch:
         patch()  # The ranks are forked, so they inherit it.
     sys.exit(main(["train", *map(str, flags)]))

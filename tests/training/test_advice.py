@@ -20,7 +20,7 @@ from zoo.nas import pricing
 from zoo.runs import checkpoints
 from zoo.training.trainer import PhaseTrainer
 
-from .jobs import FIXED, SEARCH, SMALL, before_step, rows, saved_steps, snapshot, summary, train_here, write_shapes
+from .jobs import FIXED, SEARCH, before_step, rows, saved_steps, snapshot, summary, train_here, write_shapes
 
 BRIEF = [*SEARCH, "--epochs", 0.5, "--finetune-epochs", 0.5]
 
@@ -56,7 +56,6 @@ def advised(said):
     return shlex.split(re.findall(r"with: (--resume .*)", said)[-1])
 
 
-TINY = [*SMALL, "--epochs", 0.02]
 REFUSALS = {
     "one budget": (
         [*BRIEF, "--target-ms", 9],
@@ -73,11 +72,6 @@ REFUSALS = {
         [*BRIEF, "--rand-augment", "m9"],
         "rand-m9-n2-mstd0.5",
         [*BRIEF, "--rand-augment=rand-m9-n2-mstd0.5"],
-    ),
-    "an image size": (
-        [*TINY, "--model", "timm/convnext_atto", "--image-size", 3],
-        "Try another --image-size",
-        [*TINY, "--model", "timm/convnext_atto", "--image-size", 12],
     ),
     "a batch size": (
         [*BRIEF, "--image-size", 1, "--batch-size", 2, "--accumulate", 2],
@@ -99,6 +93,14 @@ def test_too_few_images_are_enough_with_as_many_more_as_advised(train, tmp_path)
     for index in range(int(re.search(r"Add at least (\d+)", train(2, *BRIEF, data=data))[1])):
         shutil.copy(data / "train/down/0.png", data / f"train/down/more{index}.png")
     train(0, *BRIEF, data=data)
+
+
+def test_a_model_for_one_image_size_runs_at_another_as_advised(shapes, tmp_path):
+    model = nn.Sequential(nn.Flatten(), router.Choice([nn.Linear(8 * 8, 3), nn.Linear(8 * 8, 3)], [1, 2]))
+    settings = {"epochs": 0.2, "finetune_epochs": 0, "batch_size": 12, "workers": 0, "device": "cpu"}
+    with pytest.raises(zoo.InputError, match="Try another --image-size"):
+        zoo.search(model, shapes, output=tmp_path, **settings)
+    assert zoo.search(model, shapes, output=tmp_path, image_size=8, **settings).summary["steps"]
 
 
 def test_a_model_that_views_its_maps_runs_with_flatten(shapes, tmp_path):

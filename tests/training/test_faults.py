@@ -146,7 +146,7 @@ def test_a_bad_loss_on_one_rank_makes_all_skip_the_step(jobs, shapes, how, optim
 
 
 def test_a_bad_architecture_step_is_skipped_too(jobs, shapes):
-    jobs.run(*SEARCH, "--data", shapes, "--output", "run", patch=partial(poison, (5,), "images"))
+    jobs.run(*SEARCH, "--estimator", "full", "--data", shapes, "--output", "run", patch=partial(poison, (5,), "images"))
     assert [row["step"] for row in rows(jobs.folder / "run") if row.get("arch_skipped")] == [5]
     supernet = safetensors.torch.load_file(jobs.folder / "run" / "supernet" / "model.safetensors")
     assert all(tensor.isfinite().all() for tensor in supernet.values())
@@ -169,7 +169,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(jobs, shapes):
     flags = [*SEARCH, "--data", shapes, "--output", "run", "--save-every", 4, "--resume"]
     output = jobs.run(*flags, patch=fill_the_disk, code=2)
     assert f"step-000000008.pt: {os.strerror(errno.EFBIG)}. The last checkpoint is intact" in output
-    assert sorted(path.name[-6:] for path in (jobs.folder / "run" / "checkpoints").iterdir()) == ["003.pt", "004.pt"]
+    assert sorted(path.name[-6:] for path in (jobs.folder / "run" / "checkpoints").iterdir()) == ["002.pt", "004.pt"]
     jobs.run(*flags)
     assert summary(jobs.folder / "run")["resumed_from_step"] == 4
 

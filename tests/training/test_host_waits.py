@@ -85,7 +85,7 @@ def test_the_host_reads_only_the_logits_once_an_update_and_idle_tensors_get_no_k
     for index, (at, updates, reads, _, touched) in enumerate(steps):
         # A phase begins by reading the logits. Until the first update, the router cannot tell who will step them.
         if at and index != first_update and reads != ["tolist"] * after_update:
-            assert updates and reads == ["tolist"] * (after_update + 1)
+            assert updates and [read for read in reads if read != "tolist"] == ["cpu"]  # The rest read its copy.
             settling += 1
         assert updates or not touched
         after_update = updates

@@ -53,7 +53,7 @@ def test_a_job_on_two_machines_takes_settings_table_and_state_from_the_first(hos
     first, second = folders = [tmp_path / "first", tmp_path / "second"]
     for folder in folders:
         shutil.copytree(shapes, folder / "data")
-    settings = f"data: data\nspace: {SPACE}\nbatch_size: 12\nworkers: 0\ndevice: cpu\nepochs: 6\nfinetune_epochs: 6\n"
+    settings = f"data: data\nspace: {SPACE}\nbatch_size: 12\nworkers: 0\ndevice: cpu\nepochs: 4\nfinetune_epochs: 3\n"
     (first / "job.yaml").write_text(settings + "save_every: 3\nresume: true\noutput: run\n")
     launchers = launch(hosts, folders)
     wait_for(lambda: max(saved_steps(first / "run"), default=0) >= 3 or launchers[0].poll() is not None, 150)

@@ -189,7 +189,7 @@ def test_checkpoints_that_would_run_code_are_refused_and_kept(run, tmp_path, cap
 def test_a_checkpoint_of_a_later_release_is_refused(run, capsys):
     torch.save({"version": 2}, run / "checkpoints" / "step-000000099.pt")
     assert train_here("--resume", "--output", run) == 2
-    assert "format version 2; upgrade" in capsys.readouterr().err
+    assert "version is 2, but this release reads up to 1; upgrade" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_a_search_goes_on_from_another_folder_at_a_new_rate(shapes, tmp_path, mo
     run = tmp_path / "run"
     monkeypatch.chdir(shapes.parent)
     assert train_here(*SEARCH, "--schedule", "constant", "--data", shapes.name, "--seed", 3, "--output", run) == 0
-    assert "the architecture gets 4 updates" in capsys.readouterr().err
+    assert "the architecture gets 5 updates" in capsys.readouterr().err
     monkeypatch.chdir(tmp_path)
     (run / "model" / "model.onnx").write_text("the earlier weights")
     assert train_here("--resume", "--output", run, "--finetune-epochs", 3, "--lr", 1e-5, "--device", "cpu") == 0

@@ -34,8 +34,8 @@ def files(data):
 @pytest.fixture
 def seen(monkeypatch):
     """The files of each split, for each run that got as far as training."""
-    runs, train = [], job._train
-    monkeypatch.setattr(job, "_train", lambda context, *more: runs.append(files(context.data)) or train(context, *more))
+    runs, train = [], job.train
+    monkeypatch.setattr(job, "train", lambda context, *more: runs.append(files(context.data)) or train(context, *more))
     return runs
 
 

@@ -16,7 +16,7 @@ from zoo.models.layers import Layer
 BN_EPS = 1e-3
 BN_MOMENTUM = 0.1
 _ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
-    "relu6": partial(nn.ReLU6, inplace=True),
+    "relu6": nn.ReLU6,  # In place, autograd would copy its input first.
     "relu": partial(nn.ReLU, inplace=True),
     "hswish": nn.Hardswish,
     "hsigmoid": nn.Hardsigmoid,

@@ -20,6 +20,7 @@ from zoo.training.world import World
 from zoo.util.console import Console
 
 _BUDGET_SHARE = 0.4  # Of the way from the cheapest network to the costliest.
+_FOR_REFERENCE = 0.2  # Seconds of timing, where no budget depends on the result.
 NOISE = 0.05  # Of a measured time.
 
 
@@ -112,7 +113,8 @@ def timed(context: Context, supernet: Searchable, network: nn.Module) -> tuple[f
     """Its ms on this machine, and how they were measured: as the supernet's table was, where that is possible."""
     data, world = context.data, context.world
     setup = _table_setup(supernet, world) or _setup(context.settings, data, world)
-    return measure(network, (data.channels, data.image_size, data.image_size), setup), str(setup)
+    brief = {} if checks_budget(supernet, world) else {"seconds": _FOR_REFERENCE}
+    return measure(network, (data.channels, data.image_size, data.image_size), setup, **brief), str(setup)
 
 
 def checks_budget(supernet: Searchable, world: World) -> bool:
