@@ -1,4 +1,4 @@
-"""The README's training loop runs as it is printed."""
+"""The README's training loop runs as it is printed, and the manual's links hold."""
 
 import re
 import subprocess
@@ -19,3 +19,17 @@ def test_the_complete_loop_learns_on_two_ranks(tmp_path, monkeypatch):
     losses = [float(loss) for loss in re.findall(r"loss (\d\.\d{3})", printed)]
     assert len(losses) == 2
     assert max(losses) < 0.35  # Guessing gives 0.69.
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    broken = []
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken

@@ -1,4 +1,4 @@
-"""A run that format version 1 stored opens whole. Never write `stored_v1` again: add a folder for a new version."""
+"""A run that format version 1 stored opens whole. Never write one again: add a folder for a new version."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ from tests.training.jobs import rows, summary, train_here
 from zoo.cli import main
 
 STORED = Path(__file__).with_name("stored_v1")
+SHARED = STORED.with_name("stored_shared_v1")
 FINISHED = STORED / "finished"
 
 
@@ -18,12 +19,15 @@ def losses(run):
     return [row["loss"] for row in rows(run)]
 
 
-def test_a_stopped_run_resumes_to_the_end_that_it_had(tmp_path):
-    run = shutil.copytree(STORED / "stopped", tmp_path / "run")
+@pytest.mark.parametrize("stored", [STORED, SHARED], ids=["separate candidates", "shared weights"])
+def test_a_stopped_run_resumes_to_the_end_that_it_had(stored, tmp_path):
+    run, finished = shutil.copytree(stored / "stopped", tmp_path / "run"), stored / "finished"
     assert train_here("--resume", "--device", "cpu", "--output", run) == 0
-    assert 0 < summary(run)["resumed_from_step"] == len(rows(STORED / "stopped"))
-    assert losses(run) == pytest.approx(losses(FINISHED), abs=2e-3)
-    assert summary(run)["path"] == summary(FINISHED)["path"]
+    assert 0 < summary(run)["resumed_from_step"] == len(rows(stored / "stopped"))
+    assert losses(run) == pytest.approx(losses(finished), abs=2e-3)
+    assert summary(run)["path"] == summary(finished)["path"]
+    supernet = zoo.create_model(finished / "supernet")
+    assert supernet.likeliest_path(supernet.target_ms) == summary(run)["path"]
 
 
 def test_its_config_and_table_start_the_same_run(tmp_path):

@@ -13,6 +13,7 @@ import zoo
 from tests.elastic.test_families import RESNET, VIT, elastic, route_of, trained
 from tests.models.helpers import edit, predict, stir
 from zoo.deploy import write_onnx
+from zoo.elastic import Costs
 from zoo.elastic.onnx_pieces import OnnxPieces
 from zoo.elastic.pieces import Pieces
 from zoo.latency import Setup
@@ -70,6 +71,7 @@ def test_the_stored_samples_of_version_1_open():
     expected = json.loads((STORED / "expected.json").read_text())
     supernet = zoo.create_model(STORED / "supernet")
     assert (supernet.cost_unit, supernet.cost_of(expected["path"])) == ("ms", pytest.approx(expected["cost"]))
+    assert Costs.load(str(STORED / "latency.json")) == supernet.latency_table
     for network in (zoo.create_model(STORED / "export"), supernet.subnet(expected["path"])):
         torch.testing.assert_close(predict(network, X), torch.tensor(expected["logits"]))
 
