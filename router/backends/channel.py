@@ -26,13 +26,19 @@ class Channel:
     def __init__(
         self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta, connect: timedelta | None = None
     ) -> None:
-        """Collective. `timeout` limits the wait for a message, and `connect` that for the connections."""
+        """Collective: all ranks connect, or all raise. `timeout` limits a message's wait, and `connect` this one."""
         self.rank, self.ranks, self.timeout = dist.get_rank(group), ranks_of(group), timeout
         # Not `new_group`, which ranks outside `group` would have to call too.
         name = gather(secrets.token_hex(8), group, device)[0]
         self.store = dist.PrefixStore(f"router/{name}", group.get_group_store())
-        self._gloo: Any = dist.ProcessGroupGloo(self.store, self.rank, len(self.ranks), connect or timeout + 5 * _LATE)
-        gather(None, group, device)  # A rank that dropped its channel now would fail one that is still connecting.
+        problem, limit = "", connect or timeout + 5 * _LATE
+        try:
+            self._gloo: Any = dist.ProcessGroupGloo(self.store, self.rank, len(self.ranks), limit)
+        except RuntimeError as error:
+            problem = str(error) or "no connection"
+        # Also so that no rank drops its channel while another is still connecting.
+        if problem := max(gather(problem, group, device)):
+            raise RuntimeError(problem)
         self._options = dist.AllreduceOptions()
         self._options.reduceOp, self._options.timeout = dist.ReduceOp.MAX, timeout + 5 * _LATE
         self._sent = 0

@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_internals as internals
 from ..errors import OutOfStepError, name_ranks, who_has_what
-from ..handshake import gather
 from ..tensors import digest, raw_bytes
 from .channel import Channel, Message
 
@@ -85,15 +84,13 @@ class StepCheck:
     @staticmethod
     def connect(ddp: DistributedDataParallel, count: int) -> StepCheck | None:
         """Collective. None if the hosts cannot reach each other over gloo, which an NCCL job does not need."""
-        group, channel, problem = ddp.process_group, None, ""
+        group = ddp.process_group
         try:
-            channel = Channel(group, ddp.device, internals.timeout_of(group, ddp.device), _CONNECT)
-        except RuntimeError as error:
-            problem = str(error) or "no connection"
-        if problem := max(gather(problem, group, ddp.device)):
+            return StepCheck(Channel(group, ddp.device, internals.timeout_of(group, ddp.device), _CONNECT), count)
+        except RuntimeError as problem:
             advice = "Set GLOO_SOCKET_IFNAME, or call router.verify(model) at each checkpoint"
             warnings.warn(f"the router cannot check that the ranks stay in step. {advice}. ({problem})", stacklevel=2)
-        return None if problem or channel is None else StepCheck(channel, count)
+            return None
 
     @property
     def is_open(self) -> bool:

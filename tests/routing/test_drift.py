@@ -12,7 +12,6 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 import router
 from router import OutOfStepError, handshake
-from router.backends import step_check
 from router.backends.channel import Channel, Message
 
 from . import nets, patterns, reference
@@ -224,7 +223,16 @@ def test_no_check_of_stock_ddp_is_awaited_before_the_gradients_have_travelled(sp
 
 def test_stock_ddp_trains_with_a_warning_if_the_hosts_cannot_connect():
     twin = Twin("static", nets.ELASTIC)
-    refused = mock.patch.object(step_check, "Channel", side_effect=RuntimeError("connection refused"))
+    connect = dist.ProcessGroupGloo
+
+    def fails_on_one_rank(*args):
+        group = connect(*args)
+        dist.barrier()
+        if dist.get_rank():
+            raise RuntimeError("connection refused")
+        return group
+
+    refused = mock.patch.object(dist, "ProcessGroupGloo", fails_on_one_rank)
     with refused, pytest.warns(UserWarning, match="cannot check that the ranks stay in step.*connection refused"):
         for _ in range(4):
             twin.step(patterns.ranks_use_different_outputs)
