@@ -124,7 +124,7 @@ class Settings:
     arch_every: int = _search(None, "weight steps for each architecture step [5, or fewer]", _COUNT, rare=True)
     population: int = _search(16, "networks in each generation of evolution", (2, 10**4), rare=True)
     generations: int = _search(6, "generations of evolution", (1, 10**4), rare=True)
-    finetune_epochs: float = _search(None, "epochs of fine-tuning the network found [8]")
+    finetune_epochs: float = _search(None, "epochs of fine-tuning the network found [8; 5 on the sample]")
     finetune_lr: float = _search(None, "its rate [by --lr]", _POSITIVE, rare=True)
 
 

@@ -42,6 +42,15 @@ def test_first_and_second_derivatives_are_those_of_float64(kernel, stride, sides
         torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=1e-5 * theirs.abs().max().item())
 
 
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_gradient_has_its_weights_strides(stride, layout):
+    conv, x = case(5, stride)
+    conv.weight.data = torch.empty_like(conv.weight, memory_format=layout).normal_()
+    with_fast_depthwise(conv, x).sum().backward()
+    assert conv.weight.grad.stride() == conv.weight.stride()
+
+
 @pytest.mark.parametrize(
     ("kernel", "stride", "options"),
     [(3, 1, {}), (5, 3, {}), (5, 2, {"height": 32}), (5, 1, {"bias": True}), (5, 1, {"groups": 4})]

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import zoo
-from zoo.job.defaults import with_defaults
+from zoo.job.defaults import for_kind, with_defaults
+from zoo.job.prepare import Kind
 from zoo.settings import Settings
 
 
@@ -38,3 +39,19 @@ def test_a_short_search_compares_often_at_a_higher_rate(per_epoch, estimator, ra
         supernet = zoo.create_model("proxyless", space="small")
     settings = with_defaults(Settings(), supernet, per_epoch, trained=False)
     assert (settings.estimator, settings.lr, settings.arch_every) == (estimator, rate, every)
+
+
+@pytest.mark.parametrize(
+    ("searches", "given", "epochs"),
+    [
+        (True, {}, (6, 5)),
+        (True, {"data": "sample"}, (6, 5)),
+        (True, {"data": "cifar10"}, (10, None)),
+        (True, {"epochs": 3}, (3, None)),
+        (True, {"warmup_epochs": 8}, (10, None)),
+        (False, {}, (10, None)),
+    ],
+)
+def test_only_an_unplanned_search_of_the_sample_is_shorter(searches, given, epochs):
+    settings = for_kind(Settings(**given), Kind(searches), given)
+    assert (settings.epochs, settings.finetune_epochs) == epochs

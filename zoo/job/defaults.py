@@ -1,6 +1,7 @@
 """The settings that depend on the model and the data, and the phases that follow from them."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -8,17 +9,29 @@ from torch import nn
 
 from zoo.elastic import Elastic
 from zoo.errors import InputError
+from zoo.job.prepare import Kind
 from zoo.models.network import MBConvNetwork
 from zoo.models.searchable import Searchable
 from zoo.nas.strategies import SHORT_RUN, STRATEGIES, default_estimator
 from zoo.settings import Settings, fill
 from zoo.training.phase import Phase, steps_in
 
-ELASTIC_BATCH = 64  # People cut a trained model when they have few images, and then steps are what is short.
+_SAMPLE_EPOCHS = 6.0, 5.0  # The built-in sample is for a first try, which should not take long.
+_ELASTIC_BATCH = 64  # People cut a trained model when they have few images, and then steps are what is short.
 _SGD_FAMILY = ("sgd", "momentum", "nesterov", "lars", "larc", "nlars", "nlarc")
 _SGD_RATE, _RATE = 0.1, 5e-3
 _MBCONV_RATE = 1.2e-2  # At batch 128, in a short run.
 _STEP_SHARE = 0.03  # Of a trained weight's size.
+
+
+def for_kind(settings: Settings, kind: Kind, given: Collection[str]) -> Settings:
+    """The defaults that a new run needs before it opens its data. `given` names the settings that the user chose."""
+    if kind.elastic:
+        return settings if "batch_size" in given else replace(settings, batch_size=_ELASTIC_BATCH)
+    planned = {"epochs", "warmup_epochs", "finetune_epochs", "estimator"}.intersection(given)
+    if kind.searches and settings.data in (None, "sample") and not planned:
+        return replace(settings, epochs=_SAMPLE_EPOCHS[0], finetune_epochs=_SAMPLE_EPOCHS[1])
+    return settings
 
 
 def _adam_rate(settings: Settings, model: nn.Module, per_epoch: int, trained: bool) -> float:

@@ -15,7 +15,7 @@ from zoo.data.decode import CorruptImage
 from zoo.data.roster import Roster
 from zoo.errors import InputError
 from zoo.job import finish, prepare
-from zoo.job.defaults import ELASTIC_BATCH, make_phases, with_defaults
+from zoo.job.defaults import for_kind, make_phases, with_defaults
 from zoo.job.finish import Result
 from zoo.job.phases import train
 from zoo.job.teaching import named_teacher
@@ -89,9 +89,7 @@ def _open_run(
         for change in changes:
             console.warn(change)
     kind = prepare.kind_of(settings, console, own_model)
-    if kind.elastic and not saved and "batch_size" not in given:
-        settings = replace(settings, batch_size=ELASTIC_BATCH)
-    return folder, settings, kind, saved
+    return folder, settings if saved else for_kind(settings, kind, given), kind, saved
 
 
 @contextmanager

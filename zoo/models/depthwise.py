@@ -67,10 +67,15 @@ class _Depthwise(torch.autograd.Function):
         if stride == 1:
             if ctx.needs_input_grad[0]:
                 of_input = _forward(grad, weight.flip(2, 3), 1)
-            return of_input, _weight_gradient_in_strips(grad, x, weight), None
-        if ctx.needs_input_grad[0]:
-            of_input = _stock(grad, x, weight, stride, kernel // 2, wanted=0)
-        return of_input, _weight_gradient_as_convolution(grad, x, kernel, stride), None
+            of_weight = _weight_gradient_in_strips(grad, x, weight)
+        else:
+            if ctx.needs_input_grad[0]:
+                of_input = _stock(grad, x, weight, stride, kernel // 2, wanted=0)
+            of_weight = _weight_gradient_as_convolution(grad, x, kernel, stride)
+        # Stock DDP compares even the stride of the axis of length 1 with the weight's, and warns if they differ.
+        if weight.stride(1) == 1:
+            return of_input, of_weight.reshape(-1, kernel, kernel, 1).permute(0, 3, 1, 2), None
+        return of_input, of_weight.flatten().view_as(weight), None
 
     @staticmethod
     def jvp(ctx: Any, x_tangent: Tensor, weight_tangent: Tensor, _: None) -> Tensor:
