@@ -1,6 +1,6 @@
 """Does searching beat not searching? The default search against fixed networks of equal cost and equal total steps.
 
-    python -m benchmarks.search_quality --test-data fashion-mnist --epochs 6 5
+    python -m benchmarks.search_quality --test-data fashion-mnist --epochs 7 6
     python -m benchmarks.search_quality --data CIFAR_FOLDER --per-class 300 --batch-size 64
 
 plain  3x3 blocks only, with the budget spread over the places as the search's prior spreads it.

@@ -90,7 +90,8 @@ def test_a_balanced_run_on_two_ranks_resumes_exactly_and_counts_each_image_once(
     flags = [*FIXED, "--data", uneven, "--balance-classes", "--batch-size", 30]
     jobs.run(*flags, "--output", "whole")
     stop = partial(before_step, 4, partial(os.kill, 0, signal.SIGTERM))  # The job is a process group of its own.
-    jobs.run(*flags, "--output", "parts", patch=stop, code=128 + signal.SIGTERM)
+    stopped = jobs.run(*flags, "--output", "parts", patch=stop, code=128 + signal.SIGTERM)
+    assert "death signal" not in stopped  # The launcher's own log, which a second signal can break into.
     jobs.run("--resume", "--device", "cpu", "--workers", 0, "--output", "parts")
     whole, parts = jobs.folder / "whole", jobs.folder / "parts"
     assert 0 < summary(parts)["resumed_from_step"] < summary(parts)["steps"]

@@ -75,7 +75,7 @@ def test_measured_losses_overrule_both_the_price_and_the_prior(shapes, tmp_path)
 )
 def test_short_runs_compare_shared_weights(flags, short, estimator, shares, shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(strategies, "SHORT_RUN", short)
-    monkeypatch.setattr(pricing, "measure", lambda *_: 1.0)
+    monkeypatch.setattr(pricing, "measure", lambda *_, **__: 1.0)
     assert train_here(*SEARCH, *flags, "--data", shapes, "--output", tmp_path) == 0
     assert f"estimator: {estimator}\n" in (tmp_path / "config.yaml").read_text()
     assert any("shared" in key for key in zoo.create_model(tmp_path / "supernet").state_dict()) == shares
@@ -111,7 +111,7 @@ def test_an_overrun_is_told_and_its_advice_meets_the_budget(table, shapes, tmp_p
 
 
 def test_this_machines_time_is_no_check_of_another_ones_table(table, shapes, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(pricing, "measure", lambda *_: 1e3)
+    monkeypatch.setattr(pricing, "measure", lambda *_, **__: 1e3)
     assert search_with(table | {"hardware": {"cpu": "A phone"}}, shapes, tmp_path / "phone") == 0
     printed = capsys.readouterr()
     assert "only for reference" in printed.out

@@ -44,8 +44,8 @@ def test_a_short_search_compares_often_at_a_higher_rate(per_epoch, estimator, ra
 @pytest.mark.parametrize(
     ("searches", "given", "epochs"),
     [
-        (True, {}, (6, 5)),
-        (True, {"data": "sample"}, (6, 5)),
+        (True, {}, (7, 6)),
+        (True, {"data": "sample"}, (7, 6)),
         (True, {"data": "cifar10"}, (10, None)),
         (True, {"epochs": 3}, (3, None)),
         (True, {"warmup_epochs": 8}, (10, None)),

@@ -16,7 +16,7 @@ from zoo.nas.strategies import SHORT_RUN, STRATEGIES, default_estimator
 from zoo.settings import Settings, fill
 from zoo.training.phase import Phase, steps_in
 
-_SAMPLE_EPOCHS = 6.0, 5.0  # The built-in sample is for a first try, which should not take long.
+_SAMPLE_EPOCHS = 7.0, 6.0  # The built-in sample is for a first try, which should not take long.
 _ELASTIC_BATCH = 64  # People cut a trained model when they have few images, and then steps are what is short.
 _SGD_FAMILY = ("sgd", "momentum", "nesterov", "lars", "larc", "nlars", "nlarc")
 _SGD_RATE, _RATE = 0.1, 5e-3

@@ -67,8 +67,9 @@ def launch(flags: dict[str, Any]) -> int:
         # which fails after a fork: the launcher has asked first.
         start_method="fork" if sys.platform == "linux" and not torch.accelerator.device_count() else "spawn",
     )
-    for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)  # The ranks say what went wrong.
+    for name in list(logging.root.manager.loggerDict):  # Many of them have a level of their own.
+        if name.startswith(("torch.distributed.elastic", "torch.multiprocessing.spawn")):
+            logging.getLogger(name).setLevel(logging.CRITICAL)  # The ranks say what went wrong.
     try:
         elastic_launch(config, _rank_main)(flags)
     except SignalException as stop:
