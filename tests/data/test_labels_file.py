@@ -143,6 +143,15 @@ def test_tiny_imagenet_opens_as_it_unpacks_sorted_or_flat(tiny, homes):
     assert open_source(str(tiny)).classes == open_source(str(tiny / "val")).classes == ("n01", "n02")
 
 
+def test_a_part_of_tiny_imagenet_opens_with_the_annotations_of_all(tiny):
+    write(path := tiny / "val" / "val_annotations.txt", b"8.png\tn03\n0004.png\tn01\n9.png\tn01\n0005.png\tn02\n")
+    data = load_data(str(tiny))
+    assert labelled(data, data.val) == {4: "n01", 5: "n02"}
+    assert "Left out 2 row(s)" in data.notice
+    write(path, b"8.png\tn01\n")
+    assert "none of its images" in refusal(tiny)
+
+
 def test_annotations_that_are_wrong_or_absent_are_named(tiny):
     write(path := tiny / "val" / "val_annotations.txt", b"0004.png\tn01\n0005.png\tn03\n")
     assert "val_annotations.txt: row 2: there are no training images of 'n03'" in refusal(tiny)

@@ -46,7 +46,7 @@ def read_folder(root: str, needs_train: bool = True) -> Source:
     notes = []
     if places.get("train") != root and (unused := [f for f in folders if os.path.join(root, f) not in places.values()]):
         notes.append(f"Left out {some(unused)} in {root}: not train, val or test.")
-    rows = {split: _annotations(place) for split, place in places.items()}
+    rows = {split: _annotations(place, notes) for split, place in places.items()}
     labels = {
         split: {row.label for row in rows[split]} or set(map(canonical, _image_folders(place)))
         for split, place in places.items()
@@ -72,10 +72,10 @@ def _is_unlabelled(folders: set[str], known: set[str]) -> bool:
     return len(folders) < 2 and all(name.lower() in _NO_CLASS and name not in known for name in folders)
 
 
-def _annotations(place: str) -> list[Row]:
+def _annotations(place: str, notes: list[str]) -> list[Row]:
     """The labels of a split that lists them. Once its images are sorted into class folders, those count."""
     listed = os.path.isfile(path := os.path.join(place, _ANNOTATIONS))
-    return read_annotations(path) if listed and _is_unlabelled(set(_image_folders(place)), set()) else []
+    return read_annotations(path, notes) if listed and _is_unlabelled(set(_image_folders(place)), set()) else []
 
 
 def _image_folders(root: str) -> list[str]:

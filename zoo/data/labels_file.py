@@ -143,18 +143,28 @@ def store_of(root: str, rows: Sequence[Row], classes: Sequence[str]) -> FileStor
     return FileStore(root, names, sizes, np.array([numbers[row.label] for row in rows], np.int64))
 
 
-def read_annotations(path: str) -> list[Row]:
-    """Tiny-ImageNet's val_annotations.txt: no header, and a file and a class at the start of each line."""
-    root, rows = os.path.dirname(path), []
+def read_annotations(path: str, notes: list[str]) -> list[Row]:
+    """Tiny-ImageNet's val_annotations.txt: no header, and a file and a class at the start of each line.
+
+    People keep a part of the images and the whole of this file, so a row with no image is only noted.
+    """
+    root, rows, absent = os.path.dirname(path), [], 0
     with naming(path):
         for line, text in enumerate(read_text(path, MAX_BYTES).splitlines(), 1):
             if len(cells := text.split()) == 1:
                 raise InputError(f"row {line}: {cells[0]} has no label. Fill that in, or remove the row.")
-            if cells:  # A missing file is reported, or skipped, when it is read.
-                name = _locate(root, cells[0]) or f"images/{cells[0]}"
+            if not cells:
+                continue
+            if name := _locate(root, cells[0]) or _locate(root, f"images/{cells[0]}"):
                 rows.append(Row(line, name, canonical(cells[1]), "val"))
+            else:
+                absent += 1
         if not rows:
-            raise InputError("it is empty")
+            raise InputError(
+                "none of its images is beside it, or in a folder images there" if absent else "it is empty"
+            )
+        if absent:
+            notes.append(f"Left out {absent:,} row(s) of {path}: their images are not there.")
         return _once_each(rows)
 
 
