@@ -54,6 +54,7 @@ def trial(args: argparse.Namespace, kind: str, share: float, seed: int, place: P
     cheapest, costliest = zoo.create_model("proxyless", space=args.space, **shape).cost_range()
     budget = float(f"{cheapest + share * (costliest - cheapest):.3g}")
     flags = ["--nproc", 1, "--workers", 0, "--data", args.data, "--batch-size", args.batch_size, "--seed", seed]
+    flags += ["--keep", "last"]  # As a short search does by default.
     if kind == "searched":
         flags += ["--space", args.space, "--target-macs", budget, *args.flags]
         flags += ["--epochs", args.epochs[0], "--finetune-epochs", args.epochs[1]]

@@ -101,6 +101,7 @@ class Settings:
     label_smoothing: float = _train(0.1, "label smoothing", _SHARE, rare=True)
     clip_grad: float | None = _train(None, "the largest norm of the gradient", _POSITIVE, rare=True)
     ema_decay: float | None = _train(None, "keep a moving average of the weights, such as 0.999", _SHARE, rare=True)
+    keep: Literal["best", "last"] | None = _train(None, "which epoch's model [best; last in a short search]", rare=True)
     patience: int | None = _train(None, "stop after this many epochs with no better validation", _COUNT)
 
     amp: Literal["auto", "off", "bf16", "fp16"] = _speed("auto", "mixed precision (auto: on CUDA)")
@@ -124,7 +125,7 @@ class Settings:
     arch_every: int = _search(None, "weight steps for each architecture step [5, or fewer]", _COUNT, rare=True)
     population: int = _search(16, "networks in each generation of evolution", (2, 10**4), rare=True)
     generations: int = _search(6, "generations of evolution", (1, 10**4), rare=True)
-    finetune_epochs: float = _search(None, "epochs of fine-tuning the network found [8; 5 on the sample]")
+    finetune_epochs: float = _search(None, "epochs of fine-tuning the network found [8; 6 on the sample]")
     finetune_lr: float = _search(None, "its rate [by --lr]", _POSITIVE, rare=True)
 
 

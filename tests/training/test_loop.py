@@ -96,6 +96,33 @@ def test_all_stop_early_together_and_keep_the_best_model(jobs, shapes, flags, ac
     assert same == [number == best for number in range(len(accuracies))]
 
 
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        (FIXED, 0.9),
+        ([*FIXED, "--keep", "last"], 0.6),
+        ([*SEARCH, "--estimator", "compare"], 0.6),
+        ([*SEARCH, "--estimator", "compare", "--keep", "best"], 0.9),
+        ([*SEARCH, "--estimator", "compare", "--patience", 5], 0.9),
+        ([*SEARCH, "--estimator", "full"], 0.9),
+    ],
+)
+def test_a_short_search_keeps_its_last_epoch_and_other_runs_their_best(flags, kept, shapes, tmp_path, monkeypatch):
+    accuracies = iter([0.1, 0.9, 0.6])
+    monkeypatch.setattr(loop, "score", lambda *_: Score(next(accuracies), 1.0, 15))
+    epochs = ["--finetune-epochs", 2] if "--estimator" in flags else ["--epochs", 2]
+    assert train_here(*flags, *epochs, "--data", shapes, "--output", tmp_path) == 0
+    found = summary(tmp_path)
+    assert (found["val_accuracy"], found["best_step"] == found["steps"]) == (kept, kept == 0.6)
+
+
+def test_patience_needs_the_best_model_to_be_kept(shapes, tmp_path, capsys):
+    flags = [*FIXED, "--keep", "last", "--patience", 2, "--data", shapes, "--output", tmp_path]
+    assert train_here(*flags) == 2
+    assert "give --keep best" in capsys.readouterr().err
+    assert train_here(*flags, "--keep", "best") == 0
+
+
 def test_tensorboard_gets_the_metrics(shapes, tmp_path):
     assert train_here(*FIXED, "--epochs", 1, "--tensorboard", "--data", shapes, "--output", tmp_path) == 0
     events = EventAccumulator(str(next(tmp_path.rglob("events.out.*")).parent)).Reload()

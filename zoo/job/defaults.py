@@ -48,6 +48,8 @@ def _adam_rate(settings: Settings, model: nn.Module, per_epoch: int, trained: bo
 
 def with_defaults(settings: Settings, model: nn.Module, per_epoch: int, trained: bool, cut: bool = False) -> Settings:
     """`trained` says that the model starts from trained weights, and `cut` that it has just been made elastic."""
+    if settings.keep == "last" and settings.patience:
+        raise InputError("--patience waits for a better validation, which --keep last ignores: give --keep best too")
     if settings.optimizer.lower().rpartition("_")[2].startswith(_SGD_FAMILY):
         settings = fill(settings, lr=_SGD_RATE / (10 if trained else 1), weight_decay=5e-4)
     settings = fill(settings, lr=float(f"{_adam_rate(settings, model, per_epoch, trained):.2g}"), weight_decay=0.05)
@@ -56,7 +58,7 @@ def with_defaults(settings: Settings, model: nn.Module, per_epoch: int, trained:
     settings = fill(settings, estimator=default_estimator(settings, per_epoch), finetune_epochs=8.0)
     settings = fill(settings, search_lr=settings.lr, finetune_lr=settings.lr)
     if isinstance(model, Elastic):
-        settings = fill(settings, warmup_epochs=settings.epochs / 2 if cut else 0.0)
+        settings = fill(settings, warmup_epochs=settings.epochs / 2 if cut else 0.0, keep="best")
     if (settings.warmup_epochs or 0) > settings.epochs and (settings.estimator != "evolution" or cut):
         raise InputError(f"--warmup-epochs {settings.warmup_epochs:g} is more than --epochs {settings.epochs:g}")
     return STRATEGIES[settings.estimator].with_defaults(settings, per_epoch)

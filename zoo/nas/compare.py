@@ -155,6 +155,8 @@ class Compare(LearnedChoices):
         if settings.latency_loss not in (None, "budget"):
             raise InputError(f"--latency-loss {settings.latency_loss} needs a gradient: give --estimator full too")
         settings = fill(settings, warmup_epochs=settings.epochs / 10, sharpen=100.0)
+        # It still gains as the rate falls, and a few hundred validation images would often pick an earlier epoch.
+        settings = fill(settings, keep="best" if settings.patience else "last")
         steps = self.phases(settings, per_epoch)[1].steps
         settings = fill(settings, arch_every=max(1, min(ARCH_EVERY, steps // _ENOUGH)))
         return replace(super().with_defaults(settings, per_epoch), arch_lr=settings.arch_lr)

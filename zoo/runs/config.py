@@ -28,7 +28,7 @@ _FREE = {
     *_UNSAVED,
     *("data", "skip_corrupt", "save_every", "log_every", "timeout", "tensorboard", "accumulate", "amp"),
     *("checkpoint_activations", "compile", "sync_bn", "lr", "search_lr", "arch_lr", "finetune_lr", "clip_grad"),
-    *("patience", "epochs", "finetune_epochs", "teacher", "distill"),
+    *("keep", "patience", "epochs", "finetune_epochs", "teacher", "distill"),
 }
 
 

@@ -152,6 +152,8 @@ class Loop:
             name: score(self._context, model, self._context.data.val) for name, model in runner.contenders().items()
         }
         progress.validated, progress.stale = progress.phase_step, progress.stale + 1
+        if self._context.settings.keep == "last":
+            progress.best = None
         for name, result in scores.items():
             values |= {f"{name}_accuracy": result.accuracy, f"{name}_loss": result.loss}
             if progress.best is None or result.beats(Score(*progress.best["score"])):
