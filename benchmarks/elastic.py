@@ -5,7 +5,7 @@
 searched    `zoo train --pretrained --target-macs`, at its defaults.
 even        The same share of every block's inner channels, the most important first.
 resolution  The whole model, on the largest images that fit the budget.
-fastnas     NVIDIA ModelOpt's FastNAS, which needs `pip install nvidia-modelopt torchprofile`.
+fastnas     NVIDIA ModelOpt's FastNAS, which needs `pip install nvidia-modelopt torchprofile==0.0.4`.
 
 Each rival starts from the search's own fine-tuned whole model, and gets all the steps that the search took after that,
 with the same trainer and that model as its teacher throughout. Each run is one process with one thread.
