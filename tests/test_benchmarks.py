@@ -29,7 +29,7 @@ def test_the_speed_benchmark_runs_every_contender(tmp_path):
 
 
 def test_the_trainers_share_leaves_out_validation_and_saving_and_needs_every_timer():
-    seconds = {"run": 20, "_validate": 7, "save": 3, "accumulate": 6, "step": 2}
+    seconds = {"run": 20, "_validate": 7, "save": 3, "accumulate": 5, "_compare": 1, "step": 2}
     assert trainer.useful_share(seconds) == 0.8
     del seconds["step"]
     with pytest.raises(KeyError):

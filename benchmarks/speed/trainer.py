@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import zoo
 from benchmarks.speed.timing import Bench
+from zoo.nas.compare import Comparer
 from zoo.training.loop import Loop
 from zoo.training.optimizing import GuardedOptimizer
 from zoo.training.trainer import ModelRunner
@@ -19,7 +20,8 @@ from zoo.training.trainer import ModelRunner
 
 def useful_share(seconds: dict[str, float]) -> float:
     """From the time in each timed method. One that never ran is a KeyError: the trainer has then changed."""
-    return (seconds["accumulate"] + seconds["step"]) / (seconds["run"] - seconds["_validate"] - seconds["save"])
+    useful = seconds["accumulate"] + seconds["_compare"] + seconds["step"]
+    return useful / (seconds["run"] - seconds["_validate"] - seconds["save"])
 
 
 def share(bench: Bench, space: str) -> float:
@@ -45,6 +47,7 @@ def share(bench: Bench, space: str) -> float:
             (Loop, "_validate"),
             (Loop, "save"),
             (ModelRunner, "accumulate"),
+            (Comparer, "_compare"),
             (GuardedOptimizer, "step"),
         ):
             stack.enter_context(timed(*place))
