@@ -11,6 +11,7 @@ import pytest
 
 from tests.data.files import make_folder, write
 from zoo.data import eval_batches, load_data, train_batches
+from zoo.data.workers import prefetch
 from zoo.errors import InputError
 
 # Like a trainer: it notes a signal, and goes on needing batches. It never closes the generator.
@@ -106,3 +107,26 @@ def test_images_in_memory_need_no_workers(sample):
     batches = train_batches(sample, sample.train, batch_size=8, seed=0)
     next(batches)
     assert set(multiprocessing.active_children()) <= before
+
+
+def fail(kind, *_):
+    raise kind("gone")
+
+
+class CutOff:
+    """Fails as it is received, as a tensor does whose worker dies while handing over its memory."""
+
+    def __init__(self, kind):
+        self.kind = kind
+
+    def __reduce__(self):
+        return fail, (self.kind,)
+
+
+@linux
+@pytest.mark.parametrize("kind", [ConnectionResetError, ConnectionRefusedError, BrokenPipeError, EOFError])
+def test_a_batch_cut_off_in_transit_is_a_lost_worker_and_a_workers_own_error_is_not(kind):
+    with pytest.raises(RuntimeError, match=r"^DataLoader worker"):
+        next(prefetch(lambda number: CutOff(kind), range(1), workers=1, pin_memory=False))
+    with pytest.raises(kind, match="gone"):
+        next(prefetch(lambda number: fail(kind), range(1), workers=1, pin_memory=False))

@@ -56,6 +56,11 @@ def prefetch(make: Callable[[int], T], numbers: range, workers: int, pin_memory:
             if isinstance(result, InputError):
                 raise result
             yield result
+    except (ConnectionError, EOFError) as error:
+        if str(error).startswith("Caught "):  # how the loader passes on an error of `make`
+            raise
+        # A dying worker's socket closes before the loader can see that it is dead.
+        raise RuntimeError("DataLoader worker hung up while handing over a batch") from error
     finally:
         del results  # stops the workers now, even if a traceback keeps this frame alive
 
