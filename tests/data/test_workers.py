@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -130,3 +131,14 @@ def test_a_batch_cut_off_in_transit_is_a_lost_worker_and_a_workers_own_error_is_
         next(prefetch(lambda number: CutOff(kind), range(1), workers=1, pin_memory=False))
     with pytest.raises(kind, match="gone"):
         next(prefetch(lambda number: fail(kind), range(1), workers=1, pin_memory=False))
+
+
+def hang_up_and_die_later(number):
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    return CutOff(EOFError)
+
+
+@linux
+def test_a_worker_that_hangs_up_before_it_is_dead_is_reported_with_its_signal():
+    with pytest.raises(RuntimeError, match=r"^DataLoader worker .* killed by signal"):
+        next(prefetch(hang_up_and_die_later, range(1), workers=1, pin_memory=False))

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from types import TracebackType
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from zoo.errors import InputError
 T = TypeVar("T")
 MAX_DEFAULT_WORKERS = 16
 _STOP_SIGNALS = {getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)}
+_SECONDS_TO_DIE = 2
 _LINUX = sys.platform == "linux"
 
 
@@ -59,7 +61,9 @@ def prefetch(make: Callable[[int], T], numbers: range, workers: int, pin_memory:
     except (ConnectionError, EOFError) as error:
         if str(error).startswith("Caught "):  # how the loader passes on an error of `make`
             raise
-        # A dying worker's socket closes before the loader can see that it is dead.
+        # A dying worker's socket closes first. The loader's SIGCHLD handler raises when it is dead: let that be here,
+        # and not in the loader's `__del__`, which would print a traceback.
+        time.sleep(_SECONDS_TO_DIE)
         raise RuntimeError("DataLoader worker hung up while handing over a batch") from error
     finally:
         del results  # stops the workers now, even if a traceback keeps this frame alive
