@@ -7,14 +7,17 @@ from collections import Counter
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download, hf_hub_url
 
 PAGE = b"<!DOCTYPE html>\n<html><body>Sign in</body></html>"
 
 
 def use_hub(url, assign=setattr):
     assign(constants, "ENDPOINT", url)
-    assign(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    for module in (constants, file_download):  # Older clients keep a copy.
+        if hasattr(module, "HUGGINGFACE_CO_URL_TEMPLATE"):
+            assign(module, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    assert hf_hub_url("lab/net", "config.json").startswith(url), "the tests would ask the real hub"
     assign(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
 
 

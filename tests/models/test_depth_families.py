@@ -6,6 +6,7 @@ from collections import defaultdict
 import pytest
 import timm
 import torch
+from packaging.version import Version
 from timm.layers import DropPath
 from torchvision.ops import StochasticDepth
 
@@ -18,6 +19,10 @@ from zoo.depth import per_sample, rules
 
 # These cannot give each of their branches a subset of its own.
 ONE_SUBSET = ("ParallelThingsBlock", "SplitTransposeBlock")
+
+# Before this release, Res2Net has no drop path, and GCViT gives a sample's windows the queries of other samples.
+OLD_TIMM = Version(timm.__version__) < Version("1.0.31")
+LEFT_OUT = {"res2net50_26w_4s": timm.models.res2net.Bottle2neck} if OLD_TIMM else {}
 
 
 def _masks(block):
@@ -44,6 +49,8 @@ def _step(model, x):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_skipping_equals_the_librarys_masking(name, monkeypatch):
+    if name in LEFT_OUT:
+        pytest.skip("this timm gives it no drop path")
     side = 224 if name == "efficientformer_l1" else 64  # Its attention has a fixed size.
     stock, x = stir(stock_model(name)).double(), torch.randn(2, 3, side, side).double()
     for layer in stock.modules():
@@ -78,6 +85,8 @@ def test_skipping_equals_the_librarys_masking(name, monkeypatch):
             assert {p for p in block.parameters() if p.grad is None} == (set() if route[gate] else owned), gate
         for hook in hooks:
             hook.remove()
+    if name == "gcvit" and OLD_TIMM:
+        pytest.skip("this timm's GCViT mixes samples, so no subset equals its mask")
     _check_per_sample(model, stock, torch.cat([x, x[:1].flip(-1)]), masks, monkeypatch)
 
 
@@ -119,13 +128,22 @@ def _parameters(part):
     return part.parameters() if isinstance(part, torch.nn.Module) else [part]
 
 
+def test_a_block_from_an_older_timm_is_refused_with_advice_to_upgrade():
+    model = stock_model("res2net50_26w_4s")
+    vars(model.layer1[0]).pop("drop_path", None)
+    with pytest.raises(zoo.InputError, match=r"Bottle2neck has no attribute drop_path.*upgrade timm"):
+        zoo.add_stochastic_depth(model, 0.1)
+
+
 def test_the_models_above_hold_every_block_type_that_has_a_rule():
+    names = [name for name in NAMES if name not in LEFT_OUT and (name not in TIMM or timm.is_model(name))]
     with meta_device():
-        models = [stock_model(name) for name in NAMES if name not in TIMM or timm.is_model(name)]
+        models = [stock_model(name) for name in names]
     converted = [zoo.add_stochastic_depth(model, 0.1) for model in models]
     blocks = [module for model in converted for module in model.modules() if hasattr(module, "skip_gate")]
     never_dropped = (timm.models.cait.LayerScaleBlockClassAttn, timm.models.xcit.ClassAttentionBlock)
     tested = {next(cls for cls in type(block).__mro__ if cls in rules._RULES) for block in blocks}
     assert {cls for cls in rules._RULES if cls.__module__.startswith(("timm.", "torchvision."))} - tested == {
-        *never_dropped
+        *never_dropped,
+        *LEFT_OUT.values(),
     }

@@ -112,7 +112,9 @@ def drop_path_slots(module: nn.Module, paths: Sequence[str]) -> Iterator[tuple[n
     for path in paths:
         first, _, rest = path.partition(".")
         if first != "*" and not hasattr(module, first):
-            raise InputError(f"{type_name(module)} has no attribute {first}, which its rule names as a drop path")
+            name = type_name(module)
+            hint = f"; upgrade timm, which is at {timm.__version__}" if name.startswith("timm.") else ""
+            raise InputError(f"{name} has no attribute {first}, which its rule names as a drop path{hint}")
         if not rest:
             yield module, first
             continue
