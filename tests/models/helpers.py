@@ -1,13 +1,19 @@
 """Small models, and ways to compare and count them."""
 
 import json
+from importlib.metadata import version
 
 import torch
+from packaging.version import Version
 from torch.utils.flop_counter import FlopCounterMode
 
 from zoo.models.network import Network
 
 TINY = "stem4s2 k3e1c4 k3e2c8s2 zero k5e3c8 head8"
+
+
+def older(library, release):
+    return Version(version(library)) < Version(release)
 
 
 def stir(model):

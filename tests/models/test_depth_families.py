@@ -6,7 +6,6 @@ from collections import defaultdict
 import pytest
 import timm
 import torch
-from packaging.version import Version
 from timm.layers import DropPath
 from torchvision.ops import StochasticDepth
 
@@ -14,14 +13,14 @@ import router
 import zoo
 from scripts.meta_device import meta_device
 from tests.models.families import NAMES, TIMM, stock_model
-from tests.models.helpers import predict, stir
+from tests.models.helpers import older, predict, stir
 from zoo.depth import per_sample, rules
 
 # These cannot give each of their branches a subset of its own.
 ONE_SUBSET = ("ParallelThingsBlock", "SplitTransposeBlock")
 
 # Before this release, Res2Net has no drop path, and GCViT gives a sample's windows the queries of other samples.
-OLD_TIMM = Version(timm.__version__) < Version("1.0.31")
+OLD_TIMM = older("timm", "1.0.31")
 LEFT_OUT = {"res2net50_26w_4s": timm.models.res2net.Bottle2neck} if OLD_TIMM else {}
 
 
@@ -137,8 +136,9 @@ def test_a_block_from_an_older_timm_is_refused_with_advice_to_upgrade():
 
 def test_the_models_above_hold_every_block_type_that_has_a_rule():
     names = [name for name in NAMES if name not in LEFT_OUT and (name not in TIMM or timm.is_model(name))]
+    models = [stock_model(name) for name in names if name.startswith("regnet")]  # Older ones need real tensors.
     with meta_device():
-        models = [stock_model(name) for name in names]
+        models += [stock_model(name) for name in names if not name.startswith("regnet")]
     converted = [zoo.add_stochastic_depth(model, 0.1) for model in models]
     blocks = [module for model in converted for module in model.modules() if hasattr(module, "skip_gate")]
     never_dropped = (timm.models.cait.LayerScaleBlockClassAttn, timm.models.xcit.ClassAttentionBlock)

@@ -1,13 +1,14 @@
 """URLs and `hf-hub:` names, against a local server."""
 
 import hashlib
+from contextlib import suppress
 
 import pytest
 import timm
 import torch
 
 import zoo
-from tests.models.helpers import cached_files, predict, same_weights, stir, tiny
+from tests.models.helpers import cached_files, older, predict, same_weights, stir, tiny
 from tests.models.server import PAGE
 from zoo.util import download
 
@@ -84,6 +85,9 @@ def test_a_broken_transfer_is_retried_then_reported(url, server, cache, saved, m
 def test_a_broken_transfer_from_the_hub_is_retried(url, server, saved, monkeypatch, fault):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
     server.faults[WEIGHTS] = [fault]
+    if fault == "cut" and older("huggingface_hub", "2"):  # These clients may leave the second try to the user.
+        with suppress(download.DownloadError):
+            zoo.create_model("hf-hub:lab/net")
     assert same_weights(zoo.create_model("hf-hub:lab/net"), saved[0]) and server.gets[WEIGHTS] >= 2
 
 
@@ -133,9 +137,12 @@ def test_cache_dir_takes_the_downloads(name, cache, tmp_path, server):
     assert digests == {hashlib.sha256(data).digest() for data in server.files.values()} and not cached_files(cache)
 
 
+@pytest.mark.parametrize("source", ["hf-hub:lab/net", "local-dir:{}"])
 @pytest.mark.parametrize("model_name", ["sd_resnet20", "timm/test_resnet"])
-def test_timm_opens_an_uploaded_folder(server, tmp_path, model_name):
+def test_timm_opens_an_uploaded_folder(server, tmp_path, model_name, source):
+    if source.startswith("local") and older("torch", "2.14"):
+        pytest.skip("timm gives a local safetensors file to torch.load, which may not read one")
     model, x = stir(zoo.create_model(model_name, num_classes=3, drop_rate=0.3)), torch.randn(1, 3, 32, 32)
     server.publish(REPO, zoo.save_model(model, tmp_path / "out"))
-    for source in ("hf-hub:lab/net", f"local-dir:{tmp_path / 'out'}"):
-        assert torch.equal(predict(timm.create_model(source, pretrained=True), x), predict(model, x))
+    theirs = timm.create_model(source.format(tmp_path / "out"), pretrained=True)
+    assert torch.equal(predict(theirs, x), predict(model, x))

@@ -31,7 +31,7 @@ def folder(tmp_path):
 def opens_as_in_timm(folder, name=None):
     ours, theirs = zoo.create_model(name or folder), timm.create_model(f"local-dir:{folder}", pretrained=True)
     assert same_weights(ours, theirs)
-    assert timm.data.resolve_data_config(model=ours)["input_size"] == theirs.pretrained_cfg["input_size"]
+    assert timm.data.resolve_data_config(model=ours)["input_size"] == tuple(theirs.pretrained_cfg["input_size"])
     return ours
 
 
@@ -67,6 +67,7 @@ def test_the_older_flat_config_opens(tmp_path):
     [("num_classes", ..., "abc"), ("pretrained_cfg.mean", ..., "abc"), ("label_names", {"0": "a", "2": "c"}, "a1c")],
 )
 def test_what_timm_fills_in_may_be_left_out(folder, field, value, names):
+    edit(folder / "config.json", "pretrained_cfg.num_classes", 3)  # Older timm writes the original's count there.
     edit(folder / "config.json", field, value)
     assert opens_as_in_timm(folder).pretrained_cfg["label_names"] == list(names)
 

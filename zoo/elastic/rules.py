@@ -94,5 +94,4 @@ def attention_of(block: nn.Module) -> str | None:
         setattr(block, path, SelfAttention(stock))
     if isinstance(getattr(block, path), SelfAttention):
         path += ".heads"
-    attention = block.get_submodule(path)
-    return path if type(attention) is Attention and hasattr(attention, "attn_dim") else None
+    return path if type(block.get_submodule(path)) is Attention else None
