@@ -98,7 +98,8 @@ def test_a_supernet_keeps_its_space_budget_and_logits(tmp_path):
 def test_a_saved_transformer_opens_at_another_size_as_in_timm(tmp_path):
     zoo.save_model(stir(zoo.create_model("timm/test_vit", image_size=32)), tmp_path)
     ours, x = zoo.create_model(tmp_path, image_size=64), torch.randn(1, 3, 64, 64)
-    theirs = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, img_size=64)
+    weights = {"file": tmp_path / "model.safetensors", "custom_load": False}
+    theirs = timm.create_model("test_vit", pretrained=True, pretrained_cfg_overlay=weights, img_size=64)
     assert ours.pretrained_cfg["input_size"] == (3, 64, 64) and torch.equal(predict(ours, x), predict(theirs, x))
 
 

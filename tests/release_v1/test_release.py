@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import zoo
+from tests.models.helpers import older
 from zoo.cli import main
 
 HERE = Path(__file__).parent
@@ -66,6 +67,7 @@ def test_a_released_pickle_gives_its_outputs_and_trains_on_its_next_routes(name)
     check_pickle(name)
 
 
+@pytest.mark.skipif(older("torch", "2.14"), reason="the file holds a DistributedDataParallel of torch 2.14")
 def test_a_released_pickle_of_the_distribute_wrapper_trains():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
