@@ -68,10 +68,12 @@ def fastnas(whole: nn.Module, context: Context, budget: float) -> nn.Module:
 
     space = prune.fastnas.FastNASConfig()
     space["nn.Conv2d"]["*"]["channel_divisor"] = space["nn.BatchNorm2d"]["*"]["feature_divisor"] = 16  # As ours.
-    batches = [context.tensors(batch) for batch in recalibration_batches(context, 256)]
+    # With fewer than 50 batches it scores its candidates without recalibrating BatchNorm.
+    images, labels = map(torch.cat, zip(*map(context.tensors, recalibration_batches(context, 800)), strict=True))
+    batches = list(zip(images.tensor_split(50), labels.tensor_split(50), strict=True))
     options = {"data_loader": batches, "score_func": lambda model: score(context, model, context.data.arch).accuracy}
-    example = batches[0][0][:1]
-    return prune.prune(whole, [("fastnas", space)], {"flops": budget * 1e6}, example, options | {"verbose": False})[0]
+    limit = {"flops": 2e6 * budget}  # It counts a MAC as two.
+    return prune.prune(whole, [("fastnas", space)], limit, images[:1], options | {"verbose": False})[0]
 
 
 def fine_tune(context: Context, model: nn.Module, steps: int) -> float:
