@@ -34,6 +34,23 @@ def test_one_search_serves_budgets_above_its_own(estimator, shapes, tmp_path, ca
     assert f"a budget above {costs[2]:.4g} MMACs buys nothing more" in high
 
 
+def test_the_advice_fine_tunes_the_cheapest_export_that_is_as_good_as_any(shapes, tmp_path, capsys):
+    flags = ["--data", shapes, "--epochs", 2, "--estimator", "compare", "--output", tmp_path]
+    assert train_here(*STEER, *flags, "--target-macs", budget_at(0.5)) == 0
+    command = ["export", str(tmp_path), "--target-macs", *(str(budget_at(share)) for share in (0.05, 0.4, 0.9))]
+    assert main(command) == 0
+    front = json.loads((tmp_path / "front.json").read_text())
+    for accuracies, advised in [((0.1, 0.9, 0.901), 1), ((0.1, 0.2, 0.9), 2)]:
+        for export, accuracy in zip(front["exports"], accuracies, strict=True):
+            export["val_accuracy"] = accuracy
+        (tmp_path / "front.json").write_text(json.dumps(front))
+        capsys.readouterr()
+        assert main(command) == 0
+        printed = capsys.readouterr().out
+        assert printed.endswith(f"--model {tmp_path / front['exports'][advised]['folder']}\n")
+        assert ("buys no accuracy" in printed) == (advised == 1)
+
+
 @pytest.mark.parametrize("estimator", ["compare", "full"])
 def test_a_budget_above_the_costliest_network_ends_near_that_one(estimator, shapes, tmp_path, capsys):
     flags = ["--data", shapes, "--epochs", 6, "--estimator", estimator, "--output", tmp_path]

@@ -155,13 +155,11 @@ def _tell(run: Path, budget: Budget, export: Export, supernet: Searchable, twin:
         warn(f"{budget.folder}: {text}")
 
 
-def _tell_plateau(exports: list[Export]) -> None:
-    """Says from which export on the accuracy is within a standard error of the best."""
+def _enough(exports: list[Export]) -> Export:
+    """The cheapest export whose accuracy is within a standard error of the best."""
     best = max(exports, key=lambda export: export.val_accuracy)
     error = math.sqrt(best.val_accuracy * (1 - best.val_accuracy) / best.val_images)
-    enough = next(export for export in exports if export.val_accuracy >= best.val_accuracy - error)
-    if enough is not exports[-1]:
-        say(f"With these weights, a budget above that of {enough.folder} buys no accuracy beyond the noise.")
+    return next(export for export in exports if export.val_accuracy >= best.val_accuracy - error)
 
 
 def export_search(
@@ -196,7 +194,9 @@ def export_search(
             report = write_report(folder, run.summary)
     if context and context.corrupt:
         warn(f"skipped {len(context.corrupt):,} unreadable images, such as {min(context.corrupt)}")
-    _tell_plateau(list(seen.values()))
+    exports = list(seen.values())
+    if (enough := _enough(exports)) is not exports[-1]:
+        say(f"With these weights, a budget above that of {enough.folder} buys no accuracy beyond the noise.")
     say(f"The front is in {folder / FRONT} and {report}")
     say(f"The model to deploy is {folder / MODEL}. Those in {EXPORTS} only inherit the supernet's weights.")
-    say(f"Fine-tune one with: {shlex.join(['zoo', 'train', '--model', str(folder / budgets[-1].folder)])}")
+    say(f"Fine-tune one with: {shlex.join(['zoo', 'train', '--model', str(folder / enough.folder)])}")
