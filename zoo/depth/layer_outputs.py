@@ -81,9 +81,13 @@ def outputs_of(layer_type: Any) -> Outputs:
     literal = [node.elts for node in returned if isinstance(node, ast.Tuple)]
     if len(literal) == len(returned) and len(set(map(len, literal))) == 1:
         return Outputs(_extras(layer_type, literal[0][1:], parameters))
-    # A tuple that is built piece by piece holds attention weights after the hidden states, and callers index it.
-    # But the end of its attention's tuple may hide a position bias.
+    # A tuple that is built piece by piece starts with the hidden states and any state to hand on. Attention weights
+    # follow, and callers index it. But the end of its attention's tuple may hide a position bias.
     hidden = any(isinstance(node, ast.Slice) for node in nodes) and any("position_bias" in name for name in parameters)
     if kinds == {True} and not hidden and "state" not in parameters:
-        return Outputs((None, None))
+        names = set(map(ast.unparse, returned))
+        starts = [node.value for node in assignments if ast.unparse(node.targets[0]) in names]
+        items = next((start.elts[1:] for start in starts if isinstance(start, ast.Tuple)), [])
+        handed = [name if name in parameters else None for name in map(ast.unparse, items)]
+        return Outputs((*handed, None) if any(handed) else (None, None))
     raise InputError(f"what a {type_name(layer_type)} returns varies, so a dropped layer cannot stand in for it")
