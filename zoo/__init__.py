@@ -11,36 +11,48 @@ from typing import TYPE_CHECKING, Any
 from zoo.errors import InputError
 
 if TYPE_CHECKING:
+    from zoo.costs import CostTable, price
     from zoo.depth import add_layerdrop, add_stochastic_depth, register_block
     from zoo.elastic import make_elastic
+    from zoo.extraction import extract, recalibrate
     from zoo.factory import create_model
     from zoo.job.launch import search
-    from zoo.models.space import Space
+    from zoo.models.space import Space, register_candidate
     from zoo.registry import list_models
     from zoo.save import save_model, save_proxylessnas
+    from zoo.searching import Searcher
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
+    "CostTable",
     "InputError",
+    "Searcher",
     "Space",
     "add_layerdrop",
     "add_stochastic_depth",
     "create_model",
+    "extract",
     "list_models",
     "make_elastic",
+    "price",
+    "recalibrate",
     "register_block",
+    "register_candidate",
     "save_model",
     "save_proxylessnas",
     "search",
 ]
 _HOMES = {
+    "costs": ("CostTable", "price"),
     "depth": ("add_layerdrop", "add_stochastic_depth", "register_block"),
     "elastic": ("make_elastic",),
+    "extraction": ("extract", "recalibrate"),
     "factory": ("create_model",),
     "job.launch": ("search",),
-    "models.space": ("Space",),
+    "models.space": ("Space", "register_candidate"),
     "save": ("save_model", "save_proxylessnas"),
     "registry": ("list_models",),
+    "searching": ("Searcher",),
 }
 
 
