@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -7,6 +9,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # A full collection would walk every imported library again, for a third of a second.
 
 
 def pytest_configure():

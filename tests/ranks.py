@@ -1,6 +1,7 @@
 """Runs test cases on real processes. Many cases share one launch, and each reports its own result."""
 
 import multiprocessing
+import os
 import pickle
 import tempfile
 import time
@@ -8,15 +9,20 @@ import traceback
 from contextlib import closing, suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from tests.device import standin
 
+ROOT = Path(__file__).parents[1]
+# The fork server, and any cold start, then finds this checkout from whichever folder a test is in.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
 # Forking from a server that has imported torch saves seconds a launch, and shares no threads with pytest.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed"])
+CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
 def _rank_main(rank, world, backend, folder, pipe):

@@ -1,37 +1,15 @@
 """Each example trains on two ranks, learns, and ends with ranks that agree."""
 
-import contextlib
-import io
 import os
 import re
-import runpy
-import socket
 import subprocess
 import sys
-from functools import partial
-from pathlib import Path
 from statistics import mean
 
 import pytest
-import torch.distributed as dist
 
-from tests.ranks import run_ranks
-
-ROOT = Path(__file__).parents[2]
-
-
-def as_script(name, flags, port):
-    """What torchrun does, in a process that has imported torch already."""
-    rank = str(dist.get_rank())
-    dist.barrier()
-    dist.destroy_process_group()
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    sys.path.insert(0, str(ROOT / "examples"))
-    sys.argv[1:] = flags
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-    return printed.getvalue()
+from tests.ranks import ROOT
+from tests.scripts import torchrun
 
 
 def assert_trained(printed):
@@ -79,9 +57,6 @@ def test_an_example_runs_under_torchrun_and_leaves_no_thread_behind(tmp_path):
 )
 def test_the_example_learns_and_its_ranks_agree(command, says, tmp_path):
     name, *flags = [str(tmp_path) if word == "FOLDER" else word for word in command.split()]
-    with socket.socket() as held:  # Bound but not listening: rank 0 may take the port, and nobody is handed it.
-        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        held.bind(("127.0.0.1", 0))
-        printed, _ = run_ranks(partial(as_script, name, flags, held.getsockname()[1]))
+    printed = torchrun(ROOT / "examples" / name, *flags).stdout
     assert_trained(printed)
     assert says in printed

@@ -1,11 +1,6 @@
 import pytest
 
-from tests.ranks import CONTEXT
-
 from .jobs import Jobs, write_shapes
-
-# Jobs are forked from a server that has done their imports.
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed", "zoo.cli.train"])
 
 
 @pytest.fixture
