@@ -9,10 +9,15 @@ import yaml
 import zoo
 from zoo.data import load_data
 from zoo.models.space import open_space
-from zoo.runs.config import read_config
+from zoo.runs.config import open_config
 from zoo.util.files import atomic_write, draft_in
 
 SPACE = "widths: [8]\ndepths: [2]\nstrides: [1]\n"
+
+
+def read_config(path):
+    settings = open_config(path)
+    return {name: getattr(settings, name) for name in settings.given}
 
 
 @pytest.fixture
@@ -40,7 +45,7 @@ def test_tabs_and_no_break_spaces_may_indent_and_stay_as_they_are_in_a_value(sav
         (read_config, "lr: .nan", "lr must be a finite number"),
         (read_config, "batch_size: 1.5", "batch_size must be a valid integer"),
         (read_config, "estimator: fast", "estimator must be 'compare', .* not 'fast'"),
-        (read_config, "Version: 2\nfuture: 1", "version is 2.*upgrade"),
+        (read_config, "Version: 3\nfuture: 1", "version is 3.*upgrade"),
         (read_config, "space: {widht: [8]}", r"space: there is no key widht \(did you mean widths\?\)"),
         (open_space, SPACE + "Widths: [16]", "widths is given twice"),
         (open_space, SPACE + "kernels: [3, 4]", r"kernels\[1\] must be odd"),

@@ -1,42 +1,55 @@
 """Everything that a run can be told. Each field is a flag, and a key of the config file. This imports no torch."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from zoo.errors import InputError, naming
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic.dataclasses import dataclass
+from pydantic.fields import FieldInfo
+
+from zoo.errors import InputError
 from zoo.models.space import Space, open_space
 from zoo.util.checks import MAX_IMAGE_SIZE, short_repr, suggest
-from zoo.util.schema import Float, Int, validate, within
+from zoo.util.schema import ONE_OR_MORE, Float, Int, validate, within
 from zoo.util.text import snake_case, unique_keys
 
-Estimator = Literal["compare", "full", "two-path", "reinforce", "evolution"]
-Schedule = Literal["cosine", "multistep", "poly", "tanh", "constant"]
+
+def _number(value: Any) -> Any:
+    if isinstance(value, str):  # From the command line.
+        with suppress(ValueError):
+            return int(value) if value.strip().isdecimal() else float(value)
+    return value
+
+
+def _name(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike) or value == "":
+        raise ValueError(f"must be a name or a path, not {short_repr(value)}")
+    return str(value) if isinstance(value, int) else os.fspath(value)
+
+
+def _space(value: Any) -> str | dict[str, Any]:
+    return open_space(value).to_dict() if isinstance(value, Space | Mapping) else _name(value)
+
+
+Number = Annotated[Float, within(0, 1e12), BeforeValidator(_number)]
+Whole = Annotated[Int, BeforeValidator(_number)]
+Name = Annotated[str, BeforeValidator(_name)]
+SpaceSource = Annotated[str | dict[str, Any], BeforeValidator(_space)]
+Shares = Annotated[tuple[Annotated[Number, within(0, 1)], ...], ONE_OR_MORE, AfterValidator(lambda x: tuple(sorted(x)))]
+Estimator = Literal["compare", "full", "two-path", "gumbel", "reinforce", "evolution", "random"]
+Schedule = Literal["cosine", "linear", "multistep", "poly", "tanh", "constant"]
 LatencyLoss = Literal["budget", "linear", "log"]
 
 
-@dataclass(frozen=True)
-class Option:
-    """A setting as a flag. `kind` is its type without None. A `rare` one is left out of the short help."""
-
-    group: str
-    default: Any
-    help: str
-    limits: tuple[float, float] = (0, 10**6)
-    metavar: str = ""
-    rare: bool = False
-    kind: Any = None
-
-    @property
-    def choices(self) -> tuple[str, ...]:
-        return get_args(self.kind) if get_origin(self.kind) is Literal else ()
-
-
-def _field(group: str, default: Any, *details: Any, **more: Any) -> Any:
-    return field(default=default, metadata={"option": Option(group, default, *details, **more)})
+def _field(group: str, default: Any, help: str, limits: tuple[Any, Any] = (None, None), **more: Any) -> Any:
+    """`more` may give the flag's `metavar`, or mark it `rare`, which leaves it out of the short help."""
+    return Field(default, description=help, ge=limits[0], le=limits[1], json_schema_extra={"group": group, **more})
 
 
 _GROUPS = ("model", "data", "run", "training", "speed", "search")
@@ -44,143 +57,163 @@ _model, _data, _run, _train, _speed, _search = (partial(_field, group) for group
 _COUNT, _POSITIVE, _SHARE = (1, 10**6), (1e-12, 1e12), (0, 0.999999)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=ConfigDict(defer_build=True, extra="forbid"))
 class Settings:
-    """A run's settings. None means that the value is chosen from the model and the data.
+    """A run's settings. `dataclasses.replace` copies them with changes, and `fill` supplies defaults.
 
-    A field that starts as None but is not typed so, such as `lr`, is filled by `with_defaults` before its use.
+    None means that the value is chosen from the model and the data. A field that starts as None but is not typed so,
+    such as `lr`, is filled before its use.
     """
 
-    model: str = _model("proxyless", "a name from `zoo list`, timm/NAME, a saved folder or a config")
+    model: Name = _model("proxyless", "a name from `zoo list`, timm/NAME, a saved folder or a config")
     pretrained: bool = _model(False, "start from the published weights")
-    weights: str | None = _model(None, "start from this weights file", metavar="FILE", rare=True)
+    weights: Name | None = _model(None, "start from this weights file", metavar="FILE", rare=True)
     scratch: bool = _model(False, "retrain a saved model from fresh weights")
-    teacher: str | None = _model(None, "also learn from this trained model's predictions", metavar="MODEL")
-    distill: float = _model(0.5, "the teacher's share of the loss", (0, 1), rare=True)
-    drop_rate: float | None = _model(None, "how often stochastic depth drops the last block", _SHARE)
-    dropout: float | None = _model(None, "dropout before the classifier", _SHARE, rare=True)
+    teacher: Name | None = _model(None, "also learn from this trained model's predictions", metavar="MODEL")
+    distill: Number = _model(0.5, "the teacher's share of the loss", (0, 1), rare=True)
+    drop_rate: Number | None = _model(None, "how often stochastic depth drops the last block", _SHARE)
+    dropout: Number | None = _model(None, "dropout before the classifier", _SHARE, rare=True)
 
-    data: str | None = _data(
+    data: Name | None = _data(
         None,
-        "an image folder, a CSV of labels, tar shards, cifar10, cifar100, svhn, mnist or fashion-mnist",
+        "a folder, a table of labels, an .npz file, tar shards, cifar10, cifar100, svhn, mnist or fashion-mnist",
         metavar="SOURCE",
     )
-    image_size: int | None = _data(None, "the side of the images in pixels [the data's own]", (1, MAX_IMAGE_SIZE))
+    image_size: Whole | None = _data(None, "the side of the images in pixels [the data's own]", (1, MAX_IMAGE_SIZE))
     skip_corrupt: bool = _data(False, "skip and count unreadable images")
     balance_classes: bool = _data(False, "draw every class equally often, and select by balanced accuracy")
-    workers: int | None = _data(None, "loading processes for each rank", (0, 256), rare=True)
+    workers: Whole | None = _data(None, "loading processes for each rank", (0, 256), rare=True)
     crop: bool = _data(True, "train without random crops", rare=True)
     flip: bool | None = _data(None, "flip images at random [all but digits]", rare=True)
-    rand_augment: str | None = _data(None, "timm's RandAugment, such as rand-m9-mstd0.5", metavar="TEXT", rare=True)
-    mixup: float = _data(0.0, "mixup's alpha", (0, 100), rare=True)
-    cutmix: float = _data(0.0, "CutMix's alpha", (0, 100), rare=True)
+    rand_augment: Name | None = _data(None, "timm's RandAugment, such as rand-m9-mstd0.5", metavar="TEXT", rare=True)
+    mixup: Number = _data(0.0, "mixup's alpha", (0, 100), rare=True)
+    cutmix: Number = _data(0.0, "CutMix's alpha", (0, 100), rare=True)
 
-    config: str | None = _run(None, "a YAML file or a recipe's name; flags override it", metavar="FILE")
-    output: str | None = _run(None, "the run's folder [a new one under runs/]", metavar="FOLDER")
+    config: Name | None = _run(None, "a YAML file or a recipe's name; flags override it", metavar="FILE")
+    output: Name | None = _run(None, "the run's folder [a new one under runs/]", metavar="FOLDER")
     resume: bool = _run(False, "continue from the newest checkpoint, or start if there is none")
-    nproc: int | None = _run(None, "ranks to start [one for each GPU, or 2]", (1, 256))
+    nproc: Whole | None = _run(None, "ranks to start [one for each GPU, or 2]", (1, 256))
     device: Literal["auto", "cpu", "cuda"] = _run("auto", "where to train", rare=True)
-    seed: int = _run(0, "decides weights, routes, splits and batches", (0, 2**63 - 1))
-    save_every: int = _run(500, "steps between checkpoints", (1, 10**9))
-    log_every: int = _run(10, "steps between reads of the device", _COUNT, rare=True)
-    timeout: float = _run(1800.0, "seconds that a rank waits for the others", (1, 10**6), rare=True)
+    seed: Whole = _run(0, "decides weights, routes, splits and batches", (0, 2**63 - 1))
+    save_every: Whole = _run(500, "steps between checkpoints", (1, 10**9))
+    log_every: Whole = _run(10, "steps between reads of the device", _COUNT, rare=True)
+    timeout: Number = _run(1800.0, "seconds that a rank waits for the others", (1, 10**6), rare=True)
     tensorboard: bool = _run(False, "also write TensorBoard events", rare=True)
 
-    epochs: float = _train(10.0, "epochs of training; in a search, of the supernet")
-    batch_size: int = _train(128, "images in one optimizer step, over all ranks", _COUNT)
-    accumulate: int = _train(1, "micro-batches that each batch is split into", _COUNT)
+    epochs: Number = _train(10.0, "epochs of training; in a search, of the supernet")
+    batch_size: Whole = _train(128, "images in one optimizer step, over all ranks", _COUNT)
+    accumulate: Whole = _train(1, "micro-batches that each batch is split into", _COUNT)
     route_per_micro_batch: bool = _train(False, "draw a route for each micro-batch, not each step", rare=True)
-    optimizer: str = _train("adamw", "any of timm's, such as nesterov")
-    lr: float = _train(None, "the peak learning rate [by optimizer and model]", _POSITIVE)
-    momentum: float = _train(0.9, "for optimizers that have one", _SHARE, rare=True)
-    weight_decay: float = _train(None, "weight decay [by optimizer]", (0, 100), rare=True)
+    optimizer: Name = _train("adamw", "any of timm's, such as nesterov")
+    lr: Number = _train(None, "the peak learning rate [by optimizer and model]", _POSITIVE)
+    momentum: Number = _train(0.9, "for optimizers that have one", _SHARE, rare=True)
+    weight_decay: Number = _train(None, "weight decay [by optimizer]", (0, 100), rare=True)
     decay_all: bool = _train(False, "decay biases and normalisation layers too", rare=True)
-    schedule: Schedule = _train("cosine", "the rate's decay", rare=True)
-    milestones: tuple[float, ...] = _train((0.5, 0.75), "when multistep divides by 10, as shares", (0, 1), rare=True)
-    lr_warmup_epochs: float | None = _train(None, "epochs over which the rate rises [5%% of each phase]", rare=True)
-    label_smoothing: float = _train(0.1, "label smoothing", _SHARE, rare=True)
-    clip_grad: float | None = _train(None, "the largest norm of the gradient", _POSITIVE, rare=True)
-    ema_decay: float | None = _train(None, "keep a moving average of the weights, such as 0.999", _SHARE, rare=True)
+    schedule: Schedule = _train("cosine", "the learning rate's decay", rare=True)
+    milestones: Shares = _train((0.5, 0.75), "when multistep divides the learning rate by 10, as shares", rare=True)
+    lr_warmup_epochs: Number | None = _train(None, "epochs of learning-rate warm-up [5%% of each phase]", rare=True)
+    label_smoothing: Number = _train(0.1, "label smoothing", _SHARE, rare=True)
+    clip_grad: Number | None = _train(None, "the largest norm of the gradient", _POSITIVE, rare=True)
+    ema_decay: Number | None = _train(None, "keep a moving average of the weights, such as 0.999", _SHARE, rare=True)
     keep: Literal["best", "last"] | None = _train(None, "which epoch's model [best; last in a short search]", rare=True)
-    patience: int | None = _train(None, "stop after this many epochs with no better validation", _COUNT)
+    patience: Whole | None = _train(None, "stop after this many epochs with no better validation", _COUNT)
 
     amp: Literal["auto", "off", "bf16", "fp16"] = _speed("auto", "mixed precision (auto: on CUDA)")
     checkpoint_activations: bool = _speed(False, "recompute blocks in backward, to save memory")
     compile: bool = _speed(False, "torch.compile each block; slower on a CPU")
     sync_bn: bool = _speed(False, "share BatchNorm statistics between GPUs", rare=True)
 
-    space: str | dict[str, Any] | None = _search(None, "imagenet, small or a file [by image size]", metavar="SPACE")
-    latency_table: str | None = _search(None, "a table's file or name, or macs [measured here]", metavar="TABLE")
-    runtime: Literal["torch", "onnxruntime"] | None = _search(None, "what to measure that table in [torch]")
-    target_ms: float | None = _search(None, "the latency budget; a trained model is cut down to it", _POSITIVE)
-    target_macs: float | None = _search(None, "a budget in millions of MACs instead", _POSITIVE)
-    estimator: Estimator = _search(None, "how to search [compare; full for a long run]")
+    space: SpaceSource | None = _search(None, "auto, imagenet, small or a file [auto]", metavar="SPACE")
+    latency_table: Name | None = _search(None, "a table's file or name, or macs [measured here]", metavar="TABLE")
+    runtime: Literal["torch", "onnxruntime"] | None = _search(None, "what to time in [onnxruntime on the CPU]")
+    target_ms: Number | None = _search(None, "the latency budget; a trained model is pruned to it", _POSITIVE)
+    target_macs: Number | None = _search(None, "a budget in millions of MACs instead", _POSITIVE)
+    minutes: Number | None = _search(None, "fit the whole job into this time", _POSITIVE)
+    estimator: Estimator = _search(None, "how to search [compare]")
     share_weights: bool | None = _search(None, "make candidates slices of one block [with compare]", rare=True)
     latency_loss: LatencyLoss | None = _search(None, "the pull to the budget [budget]", rare=True)
-    latency_weight: float | None = _search(None, "the strength of that pull [by loss]", rare=True)
-    warmup_epochs: float = _search(None, "epochs before the architecture moves [by estimator]", rare=True)
-    search_lr: float = _search(None, "the weights' rate after those [by --lr]", _POSITIVE, rare=True)
-    arch_lr: float = _search(None, "the architecture's rate [by the run's length]", _POSITIVE, rare=True)
-    sharpen: float = _search(None, "how much the logits are scaled up as the search ends", (1, 1e3), rare=True)
-    arch_every: int = _search(None, "weight steps for each architecture step [5, or fewer]", _COUNT, rare=True)
-    population: int = _search(16, "networks in each generation of evolution", (2, 10**4), rare=True)
-    generations: int = _search(6, "generations of evolution", (1, 10**4), rare=True)
-    finetune_epochs: float = _search(None, "epochs of fine-tuning the network found [8; 6 on the sample]")
-    finetune_lr: float = _search(None, "its rate [by --lr]", _POSITIVE, rare=True)
+    latency_weight: Number | None = _search(None, "the strength of that pull [by loss]", rare=True)
+    warmup_epochs: Number = _search(None, "epochs before the architecture moves [by estimator]", rare=True)
+    search_lr: Number = _search(None, "the weights' learning rate after those [by --lr]", _POSITIVE, rare=True)
+    arch_lr: Number = _search(None, "the architecture's learning rate [by run length]", _POSITIVE, rare=True)
+    sharpen: Number = _search(None, "how much the logits are scaled up as the search ends", (1, 1e3), rare=True)
+    arch_every: Whole = _search(None, "weight steps for each architecture step [5, or fewer]", _COUNT, rare=True)
+    population: Whole = _search(16, "networks in each generation of evolution", (2, 10**4), rare=True)
+    generations: Whole = _search(6, "generations of evolution", (1, 10**4), rare=True)
+    finetune_epochs: Number = _search(None, "epochs of fine-tuning the network found")
+    finetune_lr: Number = _search(None, "the learning rate of fine-tuning [by --lr]", _POSITIVE, rare=True)
+
+    given: frozenset[str] = frozenset()  # The settings that the user gave. By default, the constructor's keywords.
+    chosen: frozenset[str] = frozenset()  # Those that `fill` has settled, in this run or the one that it repeats.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _record_given(cls, values: Any) -> Any:
+        values = values if isinstance(values, dict) else values.kwargs or {}
+        values = {name: value for name, value in values.items() if value is not None}
+        return {"given": frozenset(values)} | values
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any, info: Any) -> Any:
+        field = FIELDS.get(info.field_name)
+        if field and choices(field):  # YAML reads off as false.
+            return "off" if value is False else snake_case(value).replace("_", "-")
+        return value.strip() if field and kind(field) is bool and isinstance(value, str) else value
+
+    def given_in(self, group: str) -> list[str]:
+        """The settings of one group of flags, such as "search", that the user gave."""
+        return [name for name, field in FIELDS.items() if name in self.given and details(field)["group"] == group]
 
 
-def _without_none(hint: Any) -> Any:
-    return get_args(hint)[0] if type(None) in get_args(hint) else hint
+_ALL: dict[str, FieldInfo] = vars(Settings)["__pydantic_fields__"]
+FIELDS = {name: field for name, field in _ALL.items() if field.description}
 
 
-OPTIONS: dict[str, Option] = {
-    item.name: replace(item.metadata["option"], kind=_without_none(item.type)) for item in fields(Settings)
-}
+def details(field: FieldInfo) -> Any:
+    """A flag's `group` and, if it has them, its `metavar` and `rare`."""
+    return field.json_schema_extra
 
 
-def fill(settings: Settings, **defaults: Any) -> Settings:
-    """The settings, with `defaults` for those that are None."""
-    return replace(settings, **{name: value for name, value in defaults.items() if getattr(settings, name) is None})
+def kind(field: FieldInfo) -> Any:
+    """A setting's type, without None and without its checks."""
+    hint = field.annotation
+    while get_origin(hint) is Annotated or type(None) in get_args(hint):
+        hint = get_args(hint)[0]
+    return hint
+
+
+def choices(field: FieldInfo) -> tuple[str, ...]:
+    return get_args(kind(field)) if get_origin(kind(field)) is Literal else ()
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _number(label: str, value: Any, kind: type, option: Option) -> Any:
-    if isinstance(value, str):  # From the command line.
-        with suppress(ValueError):
-            value = int(value) if value.strip().isdecimal() else float(value)
-    schema: Any = Annotated[Int if kind is int else Float, within(*option.limits)]
-    return validate(schema, value, label)
-
-
-def _convert(label: str, value: Any, option: Option) -> Any:
-    if option.kind in (int, float):
-        return _number(label, value, option.kind, option)
-    if get_origin(option.kind) is tuple:
-        values = value if isinstance(value, list | tuple) else [value]
-        return tuple(sorted(_number(f"each of {label}", item, float, option) for item in values))
-    if option.choices:  # YAML reads off as false.
-        return validate(option.kind, "off" if value is False else snake_case(value).replace("_", "-"), label)
-    if option.kind is bool:
-        return validate(bool, value.strip() if isinstance(value, str) else value, label)
-    if option is OPTIONS["space"] and isinstance(value, Space | Mapping):
-        with naming(label):
-            return open_space(value).to_dict()
-    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike) or value == "":
-        raise InputError(f"{label} must be a name or a path, not {short_repr(value)}")
-    return str(value) if isinstance(value, int) else os.fspath(value)
+def fill(settings: Settings, **defaults: Any) -> Settings:
+    """The settings, with `defaults` for those that nobody has set: not the user, an earlier `fill` or a `replace`."""
+    settled = settings.given | settings.chosen
+    new = {
+        name: value
+        for name, value in defaults.items()
+        if (now := getattr(settings, name)) is None or (name not in settled and now == FIELDS[name].default)
+    }
+    return replace(settings, **new, chosen=settings.chosen.union(new))
 
 
 def check(given: Mapping[Any, Any], as_flags: bool = False) -> dict[str, Any]:
-    """The values as `Settings` takes them. Keys may be spelt like flags. None counts as not given."""
-    values = {}
-    for name, value in unique_keys((snake_case(key), value) for key, value in given.items()).items():
-        if name not in OPTIONS:
-            raise InputError(f"there is no setting {short_repr(name)}{suggest(name, OPTIONS)}")
-        if value is not None:
-            values[name] = _convert(flag(name) if as_flags else name, value, OPTIONS[name])
-    if "target_ms" in values and "target_macs" in values:
+    """The values as `Settings` holds them. Keys may be spelt like flags. None counts as not given."""
+    values = unique_keys((snake_case(key), value) for key, value in given.items())
+    for name in values.keys() - FIELDS.keys():
+        raise InputError(f"there is no setting {short_repr(name)}{suggest(name, FIELDS)}")
+    try:
+        settings = validate(Settings, values)
+    except InputError as error:  # It starts with the setting's name.
+        raise InputError(re.sub(r"^\w+", lambda name: flag(name[0]) if as_flags else name[0], str(error))) from None
+    if {"target_ms", "target_macs"} <= settings.given:
         raise InputError("give one budget: --target-ms or --target-macs")
-    return values
+    return {name: getattr(settings, name) for name in values if name in settings.given}
+
+
+OPTIONS = {name: SimpleNamespace(default=field.default, **details(field)) for name, field in FIELDS.items()}

@@ -6,25 +6,26 @@ from argparse import ArgumentParser
 from typing import Any
 
 from zoo.models.space import SMALL_IMAGES
-from zoo.settings import OPTIONS, flag
+from zoo.settings import FIELDS, choices, details, flag, kind
 
 _TRAINED = "a run's folder, a saved model, an ONNX file, or a name with --pretrained"
 
 
 def _add_settings(parser: ArgumentParser, everything: bool) -> None:
-    groups = {name: parser.add_argument_group(name) for name in dict.fromkeys(o.group for o in OPTIONS.values())}
-    for name, option in OPTIONS.items():
-        default = "" if option.default in (None, (), 0) else f" [{option.default}]"
-        choices = f": {', '.join(option.choices)}" if option.choices else ""
-        text = option.help + choices + default if everything or not option.rare else argparse.SUPPRESS
-        add = functools.partial(groups[option.group].add_argument, default=argparse.SUPPRESS, dest=name)
-        if option.kind is not bool:
-            metavar = option.metavar or {int: "N", str: "NAME"}.get(str if option.choices else option.kind, "X")
-            add(flag(name), help=text, metavar=metavar, nargs="+" if isinstance(option.default, tuple) else None)
-            continue
-        for value, spelling in ((True, flag(name)), (False, flag(f"no_{name}"))):
-            shown = argparse.SUPPRESS if value == bool(option.default) else text.removesuffix(" [True]")
-            add(spelling, action="store_const", const=value, help=shown)
+    group = functools.cache(parser.add_argument_group)
+    for name, field in FIELDS.items():
+        text = f"{field.description}: {', '.join(choices(field))}" if choices(field) else field.description
+        text = f"{text} [{field.default}]" if field.default and field.default is not True else text
+        text = argparse.SUPPRESS if details(field).get("rare") and not everything else text
+        add = functools.partial(group(details(field)["group"]).add_argument, default=argparse.SUPPRESS, dest=name)
+        if kind(field) is bool:
+            for value, spelling in ((True, flag(name)), (False, flag(f"no_{name}"))):
+                shown = argparse.SUPPRESS if value == bool(field.default) else text
+                add(spelling, action="store_const", const=value, help=shown)
+        else:
+            metavar = {int: "N", str: "NAME"}.get(str if choices(field) else kind(field), "X")
+            many = "+" if isinstance(field.default, tuple) else None
+            add(flag(name), help=text, metavar=details(field).get("metavar", metavar), nargs=many)
 
 
 class _HelpAll(argparse.Action):

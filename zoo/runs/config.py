@@ -1,25 +1,31 @@
-"""Config files: the user's, the recipes that ship with the package, and the one that each run saves."""
+"""Config files: the user's, the recipes that ship with the package, and the one that each run saves.
 
+A run's own config holds every setting. Under `defaults` it repeats those that the user did not give, so a value counts
+as given if it is not listed there, or has been edited since.
+"""
+
+import copy
+import os
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from zoo.data.load import from_anywhere
-from zoo.elastic import Costs
 from zoo.errors import InputError, naming
-from zoo.latency import Table
+from zoo.migrations.settings import upgrade
 from zoo.models.space import SPACES, open_space
+from zoo.registry import REGISTRY
 from zoo.runs.folder import CONFIG, STARTING, TABLE, has_checkpoint, is_table_of, run_around
-from zoo.settings import Settings, check, flag
+from zoo.settings import FIELDS, Settings, check, flag
 from zoo.util.checks import suggest
 from zoo.util.files import atomic_write
-from zoo.util.schema import check_version
+from zoo.util.schema import check_version, validate
 from zoo.util.text import read_yaml, snake_case, unique_keys
 
-VERSION = 1
+VERSION = 2
 RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
 # These describe one launch, not the run.
 _UNSAVED = ("config", "output", "resume", "nproc", "device", "workers")
@@ -30,90 +36,126 @@ _FREE = {
     *("checkpoint_activations", "compile", "sync_bn", "lr", "search_lr", "arch_lr", "finetune_lr", "clip_grad"),
     *("keep", "patience", "epochs", "finetune_epochs", "teacher", "distill"),
 }
+_LEARNING_RATES = ("lr", "search_lr", "finetune_lr")
+# The defaults that a run derives from each setting. A new run chooses them again if a flag changes that setting.
+_FOLLOWERS = {
+    **dict.fromkeys(("lr", "model", "pretrained", "weights", "scratch"), _LEARNING_RATES),
+    "optimizer": (*_LEARNING_RATES, "weight_decay"),
+    "epochs": ("warmup_epochs", "arch_lr", "arch_every"),
+    "estimator": ("warmup_epochs", "arch_lr", "arch_every", "sharpen", "share_weights", "keep"),
+    "latency_loss": ("latency_weight", "sharpen"),
+    "latency_table": ("runtime", "target_ms", "target_macs"),
+    "runtime": ("target_ms",),
+    "minutes": ("epochs", "warmup_epochs", "finetune_epochs", "arch_lr", "arch_every"),
+    "patience": ("keep",),
+}
+# The settings that may name a file, each with the names that win over one.
+_PATHS = {"model": REGISTRY, "teacher": REGISTRY, "weights": (), "latency_table": ("macs", "mobile")}
 
 
-def read_config(source: str) -> dict[str, Any]:
+def _parsed(values: Mapping[Any, Any], usual_version: int) -> Settings:
+    values = unique_keys((snake_case(key), value) for key, value in values.items())
+    check_version(version := values.pop("version", usual_version), VERSION)
+    values = upgrade(values, int(version))
+    defaults = check(validate(dict, values.pop("defaults", {}), "defaults"))
+    if "config" in (values := check(values)):
+        raise InputError("a config cannot name another")
+    chosen = frozenset(name for name in values if values[name] == defaults.get(name))
+    return Settings(**values, given=frozenset(values) - chosen, chosen=chosen)
+
+
+def open_config(source: str | os.PathLike[str]) -> Settings:
+    """The settings in a config file, or in the recipe of that name."""
     path = Path(source).expanduser()
-    if not path.is_file() and source in RECIPES:
-        path = RECIPES[source]
+    if not path.is_file() and str(source) in RECIPES:
+        path = RECIPES[str(source)]
     if not path.exists():
         raise InputError(
-            f"--config {source} is neither a file nor a recipe{suggest(source, RECIPES)}. "
+            f"--config {source} is neither a file nor a recipe{suggest(str(source), RECIPES)}. "
             f"The recipes: {', '.join(RECIPES)}"
         )
     with naming(f"config {source}"):
-        values = unique_keys((snake_case(key), value) for key, value in read_yaml(path).items())
-        check_version(values.pop("version", VERSION), VERSION)
-        if "config" in (values := check(values)):
-            raise InputError("a config cannot name another")
-    return values
+        return _parsed(read_yaml(path), VERSION)
 
 
-def _overridden(values: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A saved config spells out the rates that followed --lr. They follow a new one too."""
-    rates = [name for name in ("search_lr", "finetune_lr") if name in values and values[name] == values.get("lr")]
-    return values | dict.fromkeys(rates, given.get("lr", values.get("lr"))) | dict(given)
+def _with_flags(settings: Settings, flags: Mapping[str, Any]) -> Settings:
+    return replace(settings, **flags, given=settings.given.union(flags), chosen=settings.chosen.difference(flags))
 
 
-def with_config(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """What the user asked for: the config file's values, overridden by checked flags."""
-    values = read_config(flags["config"]) if "config" in flags else {}
-    if "target_ms" in flags or "target_macs" in flags:
-        values = {name: value for name, value in values.items() if not name.startswith("target_")}
-    if "epochs" in flags and values.get("warmup_epochs") in [values.get("epochs", -1) / part for part in (2, 4, 10)]:
-        del values["warmup_epochs"]
-    values = _overridden(values, flags)
-    if isinstance(values.get("space"), str) and values["space"] not in SPACES:
-        values["space"] = open_space(values["space"]).to_dict()  # So that the run does not depend on the file.
-    return values
+def _without(settings: Settings, names: set[str]) -> Settings:
+    unset = {name: FIELDS[name].default for name in names}
+    return replace(settings, **unset, given=settings.given - names, chosen=settings.chosen - names)
+
+
+def requested(flags: Mapping[str, Any]) -> Settings:
+    """What the user asks for: checked flags over the config file's values. Refuses to write over that file."""
+    settings = open_config(flags["config"]) if "config" in flags else Settings()
+    changed = [name for name in flags if flags[name] != getattr(settings, name)]
+    stale = {follower for name in changed for follower in _FOLLOWERS.get(name, ()) if follower in settings.chosen}
+    budgets = {"target_ms", "target_macs"}
+    settings = _with_flags(_without(settings, stale | budgets if budgets & flags.keys() else stale), flags)
+    if isinstance(settings.space, str) and settings.space not in ("auto", *SPACES):
+        settings = replace(settings, space=open_space(settings.space).to_dict())  # The run outlives the file.
+    if settings.data is None and (run := run_around(Path(settings.model).expanduser())):
+        earlier = open_config(run / CONFIG)
+        inherited = {name: getattr(earlier, name) for name in {"data", "seed", "skip_corrupt"} - settings.given}
+        settings = replace(settings, **inherited, chosen=settings.chosen.union(inherited))
+    if settings.config and settings.output:
+        mine, output = (Path(name).expanduser().resolve() for name in (settings.config, settings.output))
+        if mine == output / CONFIG and not has_checkpoint(output):
+            raise InputError(f"the run would write over {settings.config}. Rename that file, or give another --output.")
+    return settings
+
+
+def _from_anywhere(name: str, value: Any) -> Any:
+    """A setting's value, spelt so that it means the same in any working folder."""
+    if name == "data" and value:
+        return from_anywhere(value)
+    if name in _PATHS and value and value not in _PATHS[name]:
+        path = os.path.expanduser(value.removeprefix("local-dir:"))
+        return os.path.abspath(path) if os.path.exists(path) else value
+    return list(value) if isinstance(value, tuple) else value
 
 
 def stored(settings: Settings) -> dict[str, Any]:
-    values = {name: value for name, value in asdict(settings).items() if name not in _UNSAVED}
-    values["data"] = settings.data and from_anywhere(settings.data)
-    if settings.teacher and (teacher := Path(settings.teacher).expanduser()).exists():
-        values["teacher"] = str(teacher.absolute())
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+    """The settings as plain data, for config.yaml and the checkpoints."""
+    values = {name: _from_anywhere(name, getattr(settings, name)) for name in FIELDS if name not in _UNSAVED}
+    defaults = {name: value for name, value in values.items() if name not in settings.given and value is not None}
+    return {"version": VERSION, **values, "defaults": copy.deepcopy(defaults)}  # Or YAML would write aliases.
 
 
-def write_inputs(run: Path, settings: Settings, table: Table | Costs | None) -> None:
-    """Stores what starts the same run again."""
+def write_inputs(run: Path, settings: Settings, table: Any) -> None:
+    """Stores what starts the same run again: its config and, if it has one, its cost table."""
     if not has_checkpoint(run):
         atomic_write(run / STARTING, "")
-    atomic_write(
-        run / CONFIG, yaml.safe_dump({"version": VERSION} | stored(settings), sort_keys=False, allow_unicode=True)
-    )
+    values = stored(settings)
+    record = yaml.safe_dump({"defaults": values.pop("defaults")}, sort_keys=False, default_flow_style=None, width=110)
+    note = "\n# What the run chose itself. To change a setting, edit it above.\n"
+    atomic_write(run / CONFIG, yaml.safe_dump(values, sort_keys=False, allow_unicode=True) + note + record)
     if table is not None and not (is_table_of(run, settings.latency_table) and (run / TABLE).exists()):
         table.save(run / TABLE)
 
 
-def for_new_run(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """`with_config`, and for a model from an earlier run that run's data. Refuses to write over the given config."""
-    given = with_config(flags)
-    if "data" not in given and "model" in given and (run := run_around(Path(given["model"]).expanduser())):
-        # With its seed, the same images are held out again: the weights have seen the others.
-        earlier = read_config(str(run / CONFIG))
-        given = {name: earlier[name] for name in ("data", "seed", "skip_corrupt") if name in earlier} | given
-    if "config" in given and "output" in given:
-        mine, output = (Path(given[name]).expanduser().resolve() for name in ("config", "output"))
-        if mine == output / CONFIG and not has_checkpoint(output):
-            raise InputError(f"the run would write over {given['config']}. Rename that file, or give another --output.")
-    return given
-
-
-def resumed(saved: Mapping[str, Any], given: Mapping[str, Any], step: int) -> tuple[Settings, list[str]]:
-    """The run's own settings under those given now, and the changes in words. Refuses those that cannot be."""
-    before = Settings(**check(saved))
-    changes = []
-    for name, value in given.items():
-        if name not in _UNSAVED and value != (old := getattr(before, name)) and not _same_path(old, value):
-            changes.append(_difference(flag(name), old, value))
-            if name not in _FREE and (step or name != "batch_size"):
-                memory = " To use less memory, raise --accumulate." * (name == "batch_size" and value < old)
-                raise InputError(
-                    f"cannot resume: {changes[-1]}. Leave it as it was, or give another --output folder.{memory}"
-                )
-    return Settings(**_overridden(asdict(before), given)), changes
+def resumed(saved: Mapping[str, Any], now: Any, step: int) -> tuple[Settings, list[str]]:
+    """A checkpoint's settings under those given `now`, and the changes in words. Refuses those that cannot be."""
+    now = now if isinstance(now, Settings) else Settings(**now)
+    before, changes = _parsed(saved, 1), []
+    flags = {name: getattr(now, name) for name in FIELDS if name in now.given}
+    for name, value in list(flags.items()):
+        if name in _UNSAVED or value == (old := getattr(before, name)):
+            continue
+        if name in ("data", *_PATHS) and old and _same_file(name, old, value):
+            flags[name] = value if os.path.exists(os.path.expanduser(value)) else old
+            continue
+        changes.append(_difference(flag(name), old, value))
+        if name not in _FREE and (step or name != "batch_size"):
+            memory = " To use less memory, raise --accumulate." * (name == "batch_size" and value < old)
+            raise InputError(
+                f"cannot resume: {changes[-1]}. Leave it as it was, or give another --output folder.{memory}"
+            )
+    followers = before.chosen.intersection(_LEARNING_RATES) if flags.get("lr", before.lr) != before.lr else ()
+    scaled = {name: getattr(before, name) / before.lr * flags["lr"] for name in followers}
+    return _with_flags(replace(before, **scaled), flags), changes
 
 
 def _difference(name: str, old: Any, new: Any) -> str:
@@ -123,7 +165,20 @@ def _difference(name: str, old: Any, new: Any) -> str:
     return f"{name} was {'not set' if old is None else old} and is now {new}"
 
 
-def _same_path(old: object, new: object) -> bool:
-    if not (isinstance(old, str) and isinstance(new, str)):
-        return False
-    return Path(old).resolve() == Path(new).resolve() or old == from_anywhere(new)
+def _same_file(name: str, old: str, new: str) -> bool:
+    """Whether both name one file. A relative path that leads nowhere was meant from another working folder."""
+    if os.path.realpath(_from_anywhere(name, old)) == os.path.realpath(_from_anywhere(name, new)):
+        return True
+    short, full = sorted((Path(old), Path(new)), key=Path.is_absolute)
+    parts = tuple(part for part in short.parts if part != "..")
+    lost = not (short.is_absolute() or short.exists() or str(short) in _PATHS.get(name, ()))
+    return lost and name != "data" and full.is_absolute() and full.parts[-len(parts) :] == parts
+
+
+def for_new_run(flags: Mapping[str, Any]) -> dict[str, Any]:
+    settings = requested(flags)
+    names = settings.given | settings.chosen | {"given", "chosen"}
+    return {name: value for name, value in vars(settings).items() if name in names}
+
+
+with_config = for_new_run

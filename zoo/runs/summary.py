@@ -117,7 +117,7 @@ class Run:
             )
         with naming(path):
             _check_summary(summary := parse_json(read_text(path, _MAX_BYTES)))
-        settings = Settings(**config.read_config(str(folder / CONFIG)))
+        settings = config.open_config(folder / CONFIG)
         # One process takes every rank's micro-batches in turn: they are known to fit, and BatchNorm sees the same.
         parts = min(settings.batch_size, settings.accumulate * int(summary["world_size"]))
         return cls(folder, replace(settings, accumulate=parts), summary)
