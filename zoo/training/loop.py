@@ -99,7 +99,7 @@ class Loop:
             # The answer is read after this step, so that no rank waits for it.
             verdict = self._look_ahead(runner, at + 1) if at + 1 < phase.steps else None
             with self._saving_first(runner):
-                row = runner.step(at)
+                row = self._take_step(runner, at)
             progress.step, progress.phase_step = progress.step + 1, at + 1
             self._rows.append({"step": progress.step, "phase": phase.name} | row)
             if progress.step % settings.log_every == 0 or not phase.lr:
@@ -109,6 +109,9 @@ class Loop:
         self.save(runner)
         with self._saving_first(runner):
             self._world.vote(self._loss_of_folder())()
+
+    def _take_step(self, runner: PhaseRunner, at: int) -> Row:
+        return runner.step(at)
 
     def _loss_of_folder(self) -> InputError | None:
         gone = f"{self._folder}, or its {METRICS}, was deleted or moved while the run was going."
