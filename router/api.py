@@ -46,6 +46,15 @@ class Router:
         route = self._engine.thread.route or self._engine.route
         return {} if route is None else self._named(route)
 
+    @property
+    def gates(self) -> dict[str, BaseGate]:
+        """The model's gates by module name, in the order of a route."""
+        return dict(self._gates)
+
+    def likeliest(self) -> dict[str, int]:
+        """The route of eval mode: every branch kept, each `Value`'s largest value, each `Choice`'s likeliest."""
+        return {name: gate.likeliest() for name, gate in self._gates.items()}
+
     @internals.eager
     def sample(self) -> dict[str, int]:
         """A fresh route, the same on all ranks that make the same calls. It changes no forward's route."""
@@ -72,19 +81,20 @@ class Router:
     def replay(self, route: Mapping[str, int], partial: bool = False) -> AbstractContextManager[None]:
         """Forwards in this block take `route`, in training and in eval mode.
 
-        With `partial`, the gates that it leaves out do as they would outside the block.
+        With `partial`, the gates that it leaves out do as they would outside the block. A trace or an export that is
+        made in the block holds the route, and a `deepcopy` that is made in it takes the route until the block ends.
         """
         for name in route.keys() - self._gates.keys():
             raise ValueError(f"the route names {name!r}, which is no gate of this model")
         branches = {}
         for name, gate in self._gates.items():
-            if name not in route and partial:
-                continue
             if name not in route:
+                if partial:
+                    continue
                 raise ValueError(f"the route has no entry for gate {name!r}; with partial=True it would be drawn")
-            if not hasattr(route[name], "__index__") or not 0 <= route[name] < gate.num_branches:
-                raise ValueError(f"gate {name!r} takes 0 to {gate.num_branches - 1}, not {route[name]!r}")
-            branches[gate.index] = operator.index(route[name])
+            if not hasattr(branch := route[name], "__index__") or not 0 <= branch < gate.num_branches:
+                raise ValueError(f"gate {name!r} takes 0 to {gate.num_branches - 1}, not {branch!r}")
+            branches[gate.index] = operator.index(branch)
         return self._with(replayed=branches)
 
     def phase(self, name: str, estimator: str = "full") -> AbstractContextManager[None]:
@@ -101,11 +111,13 @@ class Router:
         before = thread.mode
         if "replayed" in changes:  # Another routed model in the same parent may be replaying too.
             changes["replayed"] = before.replayed | changes["replayed"]
-        thread.mode = dataclasses.replace(before, **changes)
+        thread.mode = mode = dataclasses.replace(before, copies=[], **changes)
         try:
             yield
         finally:
             thread.mode = before
+            for copied in mode.copies:
+                copied.follow(before)
             if "phase" in changes and not internals.in_backward():
                 engine.unfreeze()
 
@@ -173,7 +185,8 @@ def attach(model: M, seed: int | None = None, group: dist.ProcessGroup | None = 
             intercept(engine, module, name, is_root=True)
         elif _calls_gate(module):
             intercept(engine, module, name, is_root=False)
-    follow_set_state_dict()
+    if gates:
+        follow_set_state_dict()
     return model
 
 

@@ -21,7 +21,7 @@ _copies: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Callable[..., Any]]
 @internals.eager
 def own_copy(owner: nn.Module, label: object, function: Callable[..., Any], path: str) -> Callable[..., Any]:
     """`function` with a code object that only `owner` uses, under `label`."""
-    if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
+    if not isinstance(function, FunctionType) or vars(function):  # A decorator's marks would be lost.
         return function
     copies = _copies.setdefault(owner, {})
     if (label, function) not in copies:
@@ -40,4 +40,6 @@ def call_module(module: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
 
 @internals.eager_frame
 def call_branch(gate: BaseGate, label: object, module: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    if not internals.compiler():
+        return module(*args, **kwargs)
     return own_copy(gate, label, call_module, gate.path)(module, args, kwargs)

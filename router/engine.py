@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -29,6 +30,8 @@ class Mode:
     phase: str | None = None  # None outside any block, which means "weights".
     estimator: str = "full"
     replayed: dict[int, int] = field(default_factory=dict)
+    # The states of the copies that were made of the model in this block. They replay its route until it ends.
+    copies: list[ThreadState] = field(default_factory=list, compare=False)
 
     @property
     def trains_logits(self) -> bool:
@@ -84,7 +87,7 @@ class Backend:
 
     def finish(self, engine: Engine, frame: Frame, output: Any, tensors: list[Tensor]) -> Any:
         """What a frame with gradients returns in place of `output`, whose differentiable tensors are `tensors`."""
-        if not tensors or tensors[0].requires_grad:
+        if not tensors or tensors[0].requires_grad or torch.jit.is_tracing():  # A trace cannot store a tie.
             return output
         idle = frame.frozen or self.idle_tensors(engine, frame) or self.may_hide_weights(engine, frame)
         if idle or (isinstance(frame.module, BaseGate) and any(t.requires_grad for t in tensors_in(frame.inputs))):
@@ -126,6 +129,28 @@ class ThreadState:
     history: History[Forward] = field(default_factory=History)  # Autograd numbers each thread's nodes apart.
     piecewise: dict[bool, Forward] = field(default_factory=dict)  # Forwards that came in below the model, by grad mode.
     route: list[int] | None = None  # Its last training forward's.
+    whole: Forward | None = None  # Its last forward, if that was a call of the routed model itself.
+    read: set[int] = field(default_factory=set)  # The gates that were read after that forward, by id.
+
+    def follow(self, original: Mode) -> None:
+        """Makes this copy of a model replay what the model does, until that block ends."""
+        self.mode = Mode()
+        if original.replayed:
+            self.mode = Mode(replayed=original.replayed, copies=original.copies)
+            original.copies.append(self)
+
+
+class _Replay:
+    """Hands a running `replay` block to a deep copy of the model, as an exporter makes. A pickle does not keep it."""
+
+    def __init__(self, mode: Mode) -> None:
+        self.mode = mode
+
+    def __deepcopy__(self, _: object) -> _Replay:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
 
 
 LOCAL = Backend()
@@ -148,8 +173,6 @@ class Engine:
         self.gates = WeakList(gates)
         self.choices = WeakList(gate for gate in gates if isinstance(gate, BaseChoice))
         self.group = None
-        if self.choices:  # The architecture phase freezes the weights.
-            internals.guard_on_requires_grad()
         self.logits = HostLogits(self.choices)
         self.threads: dict[int, ThreadState] = {}
         self.backend = weakref.ref(LOCAL)  # The one that last took this model on.
@@ -160,11 +183,14 @@ class Engine:
         self._last_backward: tuple[int, ThreadState] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"gates": self.gates.slots(), "stream": self.stream, "mailbox": self.mailbox, "route": self.route}
+        state = {"gates": self.gates.slots(), "stream": self.stream, "mailbox": self.mailbox, "route": self.route}
+        return state | {"replay": _Replay(mode)} if (mode := self.thread.mode).replayed else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.stream, self.mailbox, self.route = state["stream"], state["mailbox"], state["route"]
         self._start_afresh(state["gates"])
+        if replay := state.get("replay"):
+            self.thread.follow(replay.mode)
 
     @property
     def thread(self) -> ThreadState:
@@ -185,6 +211,7 @@ class Engine:
 
     def freeze(self, module: nn.Module) -> list[Tensor]:
         """Takes the module's weights out of the graph, so that an architecture step computes no gradient for them."""
+        internals.guard_on_requires_grad()
         logits = {id(choice.logits) for choice in self.choices}
         weights = [p for p in internals.parameters_of([module]) if p.requires_grad and id(p) not in logits]
         set_trainable(weights, False)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -29,6 +30,11 @@ class Entry(ModuleAttribute):
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.inner or getattr(type(self.module), self.name).__get__(self.module))
 
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` asks a `forward` for it, to name the source."""
+        return getattr(type(self.module), self.name).__code__
+
     @internals.eager
     def _scope(self) -> Scope:
         return Scope(self.module, self.engine, self.name if self.is_root else "")
@@ -39,7 +45,9 @@ class Entry(ModuleAttribute):
             args, kwargs = scope.anchor_inputs((args, kwargs))
             if self.inner is not None:
                 return scope.finish(self.inner(*args, **kwargs))
-            method = own_copy(scope.module, self.name, getattr(type(scope.module), self.name), self.path)
+            method = getattr(type(scope.module), self.name)
+            if internals.compiler():
+                method = own_copy(scope.module, self.name, method, self.path)
             return scope.finish(method(scope.module, *args, **kwargs))
 
 

@@ -13,6 +13,7 @@ class BaseGate(nn.Module):
 
     learns = False  # Whether it is a `BaseChoice`.
     owns_branches = True  # Whether `branches` lists all that it may leave idle.
+    runs_branch = True  # False if a call only returns the draw, for the caller to act on.
 
     def __init__(self) -> None:
         super().__init__()

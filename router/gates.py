@@ -37,6 +37,10 @@ class _KeepOrDrop(BaseGate):
             raise ValueError(f"survival is a probability from 0 to 1, not {value!r}")
         self._survival = float(value)
 
+    @property
+    def num_branches(self) -> int:
+        return 2
+
     def probabilities(self) -> list[float]:
         return [1 - self._survival, self._survival]
 
@@ -94,8 +98,10 @@ class Gate(_KeepOrDrop):
     """Switches modules of a block that you wrote. Calling it gives 0.0 when dropped, else the branch's scale.
 
     `owns` lists the modules (or parameters) that run only when the gate is kept. They stay where they are,
-    so no state-dict key changes.
+    so no state-dict key changes. Called after a training forward of the model, it gives what that forward used.
     """
+
+    runs_branch = False
 
     def __init__(self, survival: float, owns: Iterable[Part] | Part, paper_scaling: bool = False) -> None:
         super().__init__(survival, paper_scaling)
@@ -136,10 +142,12 @@ class Value(BaseGate, Generic[T]):
     """A gate that holds no modules: calling it gives one of `values`, such as a width, a kernel size or a depth.
 
     In training all are equally likely, and all calls within one forward give the same. Eval mode gives the largest:
-    of numbers, or of tuples of numbers, the maximum; of any other values, the last.
+    of numbers, or of tuples of numbers, the maximum; of any other values, the last. Called after a training
+    forward of the model, it gives the value that ran.
     """
 
-    owns_branches = False
+    owns_branches = runs_branch = False
+    odds: tuple[float, ...] | None = None  # Each value's probability in training, where a search has set them.
 
     def __init__(self, values: Iterable[T]) -> None:
         super().__init__()
@@ -154,11 +162,15 @@ class Value(BaseGate, Generic[T]):
             if isinstance(value, Real) and math.isnan(value):
                 raise ValueError("a Value cannot hold NaN, which is neither larger nor smaller than another value")
 
+    @property
+    def num_branches(self) -> int:
+        return len(self.values)
+
     def branches(self) -> list[list[Part]]:
         return [[] for _ in self.values]
 
     def probabilities(self) -> list[float]:
-        return [1 / len(self.values)] * len(self.values)
+        return list(self.odds or [1 / len(self.values)] * len(self.values))
 
     def by_size(self) -> list[int]:
         keys = [tuple(value) if isinstance(value, tuple | list) else (value,) for value in self.values]

@@ -1,6 +1,10 @@
 """Draws routes from an engine's stream."""
 
 import random
+from collections.abc import Mapping
+from types import MappingProxyType
+
+import torch
 
 from .engine import Engine, Forward
 from .stream import pick
@@ -8,33 +12,47 @@ from .stream import pick
 _RETRIES = 8  # Then the stream moves on, in case the route itself is what fails.
 
 
-def sample(engine: Engine, generator: random.Random) -> list[int]:
-    """A branch for each gate. A gate that has been freed still uses its number, so that the others draw the same."""
-    learnt, route = engine.logits.probabilities(), []
+def sample(engine: Engine, generator: random.Random, fixed: Mapping[int, int] = MappingProxyType({})) -> list[int]:
+    """A branch for each gate. One that is `fixed` or freed still uses its number, so that the others draw the same."""
+    learnt, route = _learnt(engine, fixed), []
     for index, gate in enumerate(engine.gates.slots()):
         uniform = generator.random()
-        route.append(0 if gate is None else pick(learnt.get(index) or gate.probabilities(), uniform))
+        if index in fixed or gate is None:
+            route.append(fixed.get(index, 0))
+        else:
+            route.append(pick(learnt.get(index) or gate.probabilities(), uniform))
     return route
+
+
+def _learnt(engine: Engine, fixed: Mapping[int, int]) -> dict[int, list[float]]:
+    """The choices' probabilities. An export hides the logits' values, so there each choice must be `fixed`."""
+    if not torch.compiler.is_exporting():
+        return engine.logits.probabilities()
+    for choice in engine.choices:
+        if choice.index not in fixed:
+            raise RuntimeError(
+                f"an export cannot read the logits of {choice.path!r}, so name this routed model's route: "
+                "`with model.router.replay(model.router.likeliest()):`"
+            )
+    return {}
 
 
 def draw(engine: Engine, forward: Forward) -> list[int]:
     """Gives the forward its route."""
-    gates = list(engine.gates)
-    if training := any(gate.training for gate in gates):
+    fixed, resting = forward.mode.replayed, [gate for gate in engine.gates if not gate.training]
+    if training := any(gate.training for gate in engine.gates):
         engine.mailbox.collect(engine.stream, must=forward.grad)
         forward.drawn_at = engine.stream.get() if forward.grad else None
         generator = engine.stream.advance() if forward.grad else engine.stream.side_generator()
-        route = sample(engine, generator)
+        route = sample(engine, generator, fixed)
     else:
         engine.logits.forget()  # Eval can afford the wait, and so sees logits that were set by hand.
-        generator, route = random.Random(0), [0] * len(engine.gates.slots())
-    learnt = engine.logits.probabilities()
-    for gate in gates:
-        if not gate.training:
+        generator, route = random.Random(0), [fixed.get(index, 0) for index in range(len(engine.gates.slots()))]
+    learnt = _learnt(engine, fixed) if resting else {}
+    for gate in resting:
+        if gate.index not in fixed:
             row = learnt.get(gate.index)
             route[gate.index] = gate.likeliest() if row is None else row.index(max(row))
-    for index, branch in forward.mode.replayed.items():
-        route[index] = branch
     if forward.grad and forward.mode.trains_logits:
         engine.logits.drop_cleared_pairs()
         if forward.mode.estimator == "two-path":

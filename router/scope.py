@@ -33,15 +33,16 @@ class Scope(Frame):
     def __init__(
         self, module: nn.Module, engine: Engine | None = None, method: str = "", repeats: Forward | None = None
     ):
-        super().__init__(module, method)
+        self.module, self.method, self.taken, self.frozen = module, method, [], []
         self.engine = engine = engine or engine_of(module)
         if engine is None:
             return
-        self.thread = engine.thread
+        self.thread = thread = engine.thread
         if repeats is not None:
             self.forward, self.is_recompute = repeats, True
-        elif self.thread.frames:
-            self.forward, self.is_recompute = self.thread.frames[-1].forward, self.thread.frames[-1].is_recompute
+        elif thread.frames:
+            around = thread.frames[-1]
+            self.forward, self.is_recompute = around.forward, around.is_recompute
         elif internals.in_backward():
             history = engine.backward_history()
             self.forward, self.is_recompute = history.recomputed(), True
@@ -50,8 +51,21 @@ class Scope(Frame):
                 history.enter_once(id(module), method)
         elif (shared := self._forward_of_another_thread(engine)) is not None:
             self.forward = shared
+        elif (finished := self._finished_forward()) is not None:
+            self.forward = finished
         else:
             self._begin(engine)
+
+    def _finished_forward(self) -> Forward | None:
+        """For a `Value` or `Gate` that is called after a training forward: a record of its route. Nothing is drawn."""
+        gate, thread = self.module, self.thread
+        if self.method or not isinstance(gate, BaseGate) or gate.runs_branch or not gate.training:
+            return None
+        if thread.whole is None or (route := thread.whole.route) is None or route is not thread.route:
+            return None
+        thread.read.add(id(gate))
+        route = [thread.mode.replayed.get(index, branch) for index, branch in enumerate(route)]
+        return Forward(thread.mode, False, True, LOCAL, route)
 
     def _forward_of_another_thread(self, engine: Engine) -> Forward | None:
         """A forward may hand parts of the model to other threads, where gradients are on by default."""
@@ -101,6 +115,8 @@ class Scope(Frame):
             self.thread.piecewise.pop(grad, None)
         else:
             self.thread.piecewise[grad] = forward
+            forward.entered |= self.thread.read  # They may have been this forward's first parts.
+        self.thread.whole, self.thread.read = forward if self.method else None, set()
         forward.entered.add(id(self.module))
         self.forward, self.outermost = forward, True
         if grad:
@@ -114,14 +130,17 @@ class Scope(Frame):
         if self.engine is not None:
             if self.outermost and self.forward.grad and not self.forward.mode.trains_weights:
                 self.frozen = self.engine.freeze(self.module)
-            self.thread.frames.append(self)
-            _first_scopes.setdefault(threading.get_ident(), self)
+            if not (frames := self.thread.frames):
+                _first_scopes.setdefault(threading.get_ident(), self)
+            frames.append(self)
         return self
 
     @internals.eager
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if self.engine is not None:
-            self.thread.frames.pop()
+        if self.engine is None:
+            return
+        (frames := self.thread.frames).pop()
+        if not frames:
             if _first_scopes.get(threading.get_ident()) is self:
                 del _first_scopes[threading.get_ident()]
             set_trainable(self.frozen, True)
@@ -177,7 +196,7 @@ class Scope(Frame):
         engine = self.engine
         if engine is None or not (self.taken or self.outermost) or not self.forward.grad:
             return output
-        mode, is_recompute, tensors = self.forward.mode, self.is_recompute, grad_outputs(output)
+        tensors = [output] if isinstance(output, Tensor) and output.requires_grad else grad_outputs(output)
         if not tensors and len(self.thread.frames) > 1:  # As from a `Gate`: the frame around it has a tensor.
             self.thread.frames[-2].taken += self.taken
             return output
@@ -185,6 +204,7 @@ class Scope(Frame):
             return output  # In a reentrant checkpoint, whose recompute ties them.
         if self.outermost:
             set_trainable(self.frozen, True)
+            mode, is_recompute = self.forward.mode, self.is_recompute
             module, thread = weakref.ref(self.module), self.thread  # Weakly, since a module may keep its output.
             for tensor in tensors:
                 if tensor.grad_fn is not None:

@@ -67,7 +67,7 @@ def replace(value: Any, old: Iterable[Tensor], new: Iterable[Any]) -> Any:
 
 def grad_outputs(output: Any) -> list[Tensor]:
     """The tensors through which a backward pass can enter: those with gradients or, failing that, any that could."""
-    tensors = tensors_in(output)
+    tensors = [] if output is None else tensors_in(output)
     return [t for t in tensors if t.requires_grad] or [t for t in tensors if t.is_floating_point()]
 
 

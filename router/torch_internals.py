@@ -1,5 +1,6 @@
 """Every use of a private PyTorch name, with its reason. `test_private.py` fails when PyTorch changes one."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -15,38 +16,45 @@ from .references import BoundMethod
 
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
+_SKIPS_GUARDS = torch.__version__ < "2.14"
+_frames = _C._dynamo.eval_frame
+
+
+def _hidden(function: F, callees: object) -> F:
+    """Marks the function itself. `torch.compiler.disable` imports the compiler, wraps each call, and stops exports."""
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(_frames._FrameAction.SKIP, callees))
+    vars(function)["_torchdynamo_disable"] = True  # A caller that is being traced then breaks its graph here.
+    return function
 
 
 def eager(function: F) -> F:
-    """`torch.compile` traces neither this function nor its callees. The public spelling imports the compiler."""
-    return cast(F, torch._disable_dynamo(function))
+    """`torch.compile` traces neither this function nor its callees."""
+    return _hidden(function, _frames._FrameAction.SKIP)
 
 
 def eager_frame(function: F) -> F:
     """`torch.compile` leaves this function alone, but compiles what it calls."""
-    return cast(F, torch._disable_dynamo(function, recursive=False))
+    return _hidden(function, _frames._FrameAction.DEFAULT)
 
 
 def guard_on_requires_grad() -> None:
     """Stops torch 2.11 from reusing a graph compiled for frozen weights, without gradients, once they train."""
-    if torch.__version__ < "2.14":
+    if "torch._dynamo" in sys.modules and _SKIPS_GUARDS:
         torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
 
 
-@eager_frame
-def compiler() -> object:
-    """What `torch.compile` has set to see this thread's calls; None outside a compiled call."""
-    return _C._dynamo.eval_frame.get_eval_frame_callback()
+# What `torch.compile` has set to see this thread's calls; None outside a compiled call. Call it in an `eager_frame`.
+compiler: Callable[[], object] = _frames.get_eval_frame_callback
 
 
 @eager_frame
 def call_under(compiler: object, function: Callable[..., Any], *args: Any) -> Any:
     """Calls with the compiler on again: PyTorch's checkpoint turns it off, and a recompute needs the same graphs."""
-    before = _C._dynamo.eval_frame.set_eval_frame(compiler)
+    before = _frames.set_eval_frame(compiler)
     try:
         return function(*args)
     finally:
-        _C._dynamo.eval_frame.set_eval_frame(before)
+        _frames.set_eval_frame(before)
 
 
 # The autograd engine has no public way to say where it is, or to run something when it is done.
@@ -115,8 +123,8 @@ def version(tensor: Tensor) -> int:
 
 
 def is_recording() -> bool:
-    """Whether FX, `make_fx`, TorchScript or a CUDA graph is recording the operations that run, to repeat them."""
-    if torch.fx._symbolic_trace.is_fx_symbolic_tracing() or _C._is_tracing():
+    """Whether FX, an export, TorchScript or a CUDA graph is recording the operations that run, to repeat them."""
+    if torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch.jit.is_tracing() or torch.compiler.is_exporting():
         return True
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 

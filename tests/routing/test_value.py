@@ -175,3 +175,45 @@ BAD = {
 def test_bad_arguments_are_named(message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         BAD[message]()
+
+
+class Sliced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.width, self.layer, self.part = Value([2, 4, 6, 8]), nn.Linear(4, 8), Skip(nn.Identity(), 0.5)
+        self.gate = Gate(0.5, [])
+
+    def forward(self, x):
+        return self.layer(x)[:, : self.width()], self.gate()
+
+
+@pytest.mark.parametrize("grad", [True, False])
+def test_a_gate_read_after_a_forward_gives_what_ran_and_draws_nothing(grad):
+    model, unread, x, widths = router.attach(Sliced(), 0), router.attach(Sliced(), 0), torch.ones(1, 4), set()
+    for _ in range(30):
+        with torch.set_grad_enabled(grad):
+            (y, scale), _ = model(x), unread(x)
+        assert (model.width(), model.width(), model.gate()) == (y.shape[1], y.shape[1], scale)
+        assert model.router.route == unread.router.route
+        widths.add(y.shape[1])
+    assert widths == {2, 4, 6, 8}
+
+
+def test_a_read_follows_a_replay_and_eval_mode():
+    model = router.attach(Sliced(), 0)
+    with model.router.replay({"width": 0}, partial=True):
+        model(torch.ones(1, 4))
+    assert model.width() == 2
+    with model.router.replay({"width": 1}, partial=True):
+        assert model.width() == 4
+    assert model.eval().width() == 8
+
+
+def test_a_loop_that_calls_the_parts_itself_draws_a_route_for_each_round():
+    model, widths = router.attach(Sliced(), 0), set()
+    model(x := torch.ones(1, 4))
+    for number in range(30):
+        width, _ = model.width(), model.part(x)
+        assert not number or width == model.width.values[model.router.route["width"]]
+        widths.add(width)
+    assert len(widths) == 4

@@ -154,16 +154,14 @@ class Jobs:
 
 def before_step(step, action, patch=setattr):
     """For a patch: calls `action()` when a rank is about to take the run's `step`-th step since it started."""
-    from zoo.nas.evolution import Evolution
-    from zoo.training.trainer import PhaseTrainer
+    from zoo.training.loop import Loop
 
-    taken = [0]
-    for kind in (PhaseTrainer, Evolution):
+    taken, original = [0], Loop._take_step
 
-        def counted(self, at, original=kind.step):
-            taken[0] += 1
-            if taken[0] == step:
-                action()
-            return original(self, at)
+    def counted(*args):
+        taken[0] += 1
+        if taken[0] == step:
+            action()
+        return original(*args)
 
-        patch(kind, "step", counted)
+    patch(Loop, "_take_step", counted)
