@@ -10,12 +10,12 @@ import torch
 
 from tests.latency.test_tables import SPACE, TIMES, costs
 from zoo.cli import main
+from zoo.costs.calibration import calibrate
+from zoo.costs.setups import batch_for
+from zoo.costs.timing import WARM_RUNS, interleave, summarise, waits_for_host
 from zoo.latency import Setup, measure, open_table, profile
-from zoo.latency.calibration import calibrate
 from zoo.latency.profiling import calibration_networks
-from zoo.latency.setups import batch_for
 from zoo.latency.table import key_of
-from zoo.latency.timing import WARM_RUNS, interleave, summarise, waits_for_host
 from zoo.models.layers import layers_of
 from zoo.models.space import open_space
 
@@ -78,7 +78,7 @@ def test_repeats_follow_a_warm_up_and_come_in_changing_orders():
 
 def test_a_long_network_is_warmed_only_once(monkeypatch):
     runs = []
-    monkeypatch.setattr("zoo.latency.timing._times", lambda chain, _: runs.append(1) or [50.0])
+    monkeypatch.setattr("zoo.costs.timing._times", lambda chain, _: runs.append(1) or [50.0])
     samples = interleave(lambda _: [(None, [("long", None)])], Setup(), 0)
     assert len(runs) == 1 + 2 * len(samples)
 
@@ -111,7 +111,7 @@ def test_each_layer_gets_its_own_time_and_spread_from_a_scripted_clock(monkeypat
     def scripted(chain, _device):
         return [TIMES.get(name, 1e5) * (draws.uniform(1, 2) if name == noisy else 1) for name, _ in chain[1]]
 
-    monkeypatch.setattr("zoo.latency.timing._times", scripted)
+    monkeypatch.setattr("zoo.costs.timing._times", scripted)
     entries = dict(profile(SPACE, 16, 3, 5, seconds=0).entries)
     assert entries.pop(noisy).spread > 0.1
     assert {key: entry.ms for key, entry in entries.items()} == pytest.approx({key: TIMES[key] for key in entries})
@@ -138,8 +138,8 @@ def test_a_gpu_that_outruns_its_launches_is_noticed(kernel_ms, waits, monkeypatc
         clock["host"] += 1e-3
         clock["gpu"] = max(clock.values()) + kernel_ms * 1e-3
 
-    monkeypatch.setattr("zoo.latency.timing.time", SimpleNamespace(perf_counter=lambda: clock["host"]))
-    monkeypatch.setattr("zoo.latency.timing.usable_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr("zoo.costs.timing.time", SimpleNamespace(perf_counter=lambda: clock["host"]))
+    monkeypatch.setattr("zoo.costs.timing.usable_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda _: clock.update(host=max(clock.values())))
     assert waits_for_host((None, [(index, launch) for index in range(10)]), Setup()) == waits
 
@@ -164,7 +164,7 @@ def test_the_cost_of_timing_a_layer_alone_is_taken_out_and_the_cheapest_network_
     def seconds(name):
         return sum(truth[key_of(layer)] for layer in fitted[name]) if isinstance(name, int) else truth[name] + 0.02
 
-    monkeypatch.setattr("zoo.latency.timing._times", lambda chain, _: [seconds(name) for name, _ in chain[1]])
+    monkeypatch.setattr("zoo.costs.timing._times", lambda chain, _: [seconds(name) for name, _ in chain[1]])
     table = profile(space, 16, 3, 5, seconds=0)
     assert min(table.calibration.per_layer, table.overhead) >= 0
     assert table.predict(cheapest) == pytest.approx(sum(truth[key_of(layer)] for layer in cheapest), rel=0.02)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
+from zoo.costs.setups import batch_for
 from zoo.data import load_data
 from zoo.errors import InputError
 from zoo.latency import Setup, Table, profile
-from zoo.latency.setups import batch_for
 from zoo.latency.sheet import write_template
 from zoo.latency.table import distinct_layers
 from zoo.models.space import SMALL_IMAGES, Space, open_space

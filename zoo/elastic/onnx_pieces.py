@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from zoo.costs.measuring import inputs_for
+from zoo.costs.onnx_export import import_extra, open_session, traced_onnx
+from zoo.costs.setups import Setup
+from zoo.costs.timing import Step
 from zoo.elastic.pieces import Piece, Pieces
-from zoo.latency.measuring import inputs_for
-from zoo.latency.onnx_export import import_extra, open_session, traced_onnx
-from zoo.latency.setups import Setup
-from zoo.latency.timing import Step
 
 
 class _SideBySide(nn.ModuleList):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from zoo.costs.measuring import random_batch
 from zoo.elastic.blocks import ElasticBlock, cut
 from zoo.errors import InputError
-from zoo.latency.measuring import random_batch
 from zoo.util.checks import one_line
 
 # What `router.attach` stores on a module that holds a gate.

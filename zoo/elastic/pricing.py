@@ -8,13 +8,13 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from zoo.costs.calibration import calibrate, call_cost
+from zoo.costs.measuring import MAX_SECONDS, inputs_for, private_randomness, step_for
+from zoo.costs.setups import Setup, hardware, usable_device
+from zoo.costs.timing import Chain, Step, interleave, summarise
 from zoo.elastic.onnx_pieces import OnnxPieces
 from zoo.elastic.pieces import Piece, Pieces
 from zoo.errors import InputError, naming
-from zoo.latency.calibration import calibrate, call_cost
-from zoo.latency.measuring import MAX_SECONDS, inputs_for, private_randomness, step_for
-from zoo.latency.setups import Setup, hardware, usable_device
-from zoo.latency.timing import Chain, Step, interleave, summarise
 from zoo.models.macs import count_macs
 from zoo.util.checks import check_number
 from zoo.util.files import atomic_write

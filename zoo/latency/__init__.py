@@ -4,9 +4,9 @@ Call `table.check(space, ...)` before pricing a space's layers one by one: only 
 `zoo profile` command when an entry is missing.
 """
 
-from zoo.latency.measuring import measure, measure_modules
+from zoo.costs.measuring import measure, measure_modules
+from zoo.costs.setups import Setup
 from zoo.latency.profiling import profile
-from zoo.latency.setups import Setup
 from zoo.latency.sources import open_table
 from zoo.latency.table import Table
 

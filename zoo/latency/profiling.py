@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from zoo.latency.calibration import calibrate, call_cost
-from zoo.latency.measuring import MAX_SECONDS, inputs_for, keep_scale, private_randomness, random_batch, step_for
-from zoo.latency.setups import Setup, hardware
-from zoo.latency.table import Table, key_of, places
-from zoo.latency.timing import Chain, Step, interleave, summarise, waits_for_host
+from zoo.costs.calibration import calibrate, call_cost
+from zoo.costs.measuring import MAX_SECONDS, inputs_for, keep_scale, private_randomness, random_batch, step_for
+from zoo.costs.setups import Setup, hardware
+from zoo.costs.timing import Chain, Step, interleave, summarise, waits_for_host
+from zoo.latency.table import Calibration, Table, key_of, places
 from zoo.models.architecture import Architecture
 from zoo.models.layers import Layer, layers_of
 from zoo.models.mbconv import build_layer
@@ -38,7 +38,7 @@ def calibration_networks(space: Space) -> list[Architecture]:
 
 
 def _layer_step(layer: Layer, setup: Setup) -> tuple[str, Step]:
-    example = torch.empty(setup.batch_size, layer.in_width, layer.in_size, layer.in_size, device="meta")
+    example = torch.zeros(setup.batch_size, layer.in_width, layer.in_size, layer.in_size)
     return key_of(layer), step_for(keep_scale(build_layer(layer)), [example], setup, chained=True)
 
 
@@ -91,5 +91,5 @@ def profile(
 
     call = call_cost(layer_times(), totals, min(entry.ms for entry in entries.values()))
     entries = {key: entry._replace(ms=float(f"{entry.ms - call:.6g}")) for key, entry in entries.items()}
-    calibration = calibrate(layer_times(), totals)
+    calibration = Calibration(*calibrate(layer_times(), totals))
     return Table("profile", entries, calibration, setup, machine)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from zoo.costs.measuring import keep_scale, private_randomness
+from zoo.costs.onnx_export import import_extra, own_onnx
 from zoo.errors import InputError
-from zoo.latency.measuring import keep_scale, private_randomness
-from zoo.latency.onnx_export import import_extra, own_onnx
 from zoo.latency.table import VERSION, Entry, Ms, Table, distinct_layers, is_key
 from zoo.models.layers import Layer
 from zoo.models.mbconv import build_layer

@@ -16,8 +16,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict
 
+from zoo.costs.setups import Setup
 from zoo.errors import InputError
-from zoo.latency.setups import Setup
 from zoo.models.layers import Layer
 from zoo.models.space import SPACES, Space
 from zoo.util.files import atomic_write

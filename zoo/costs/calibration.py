@@ -5,16 +5,23 @@ too low.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-
-from zoo.latency.table import Calibration
 
 # Of the corrections, in relative error. It matters only where the networks differ too little to show them.
 _RIDGE = 0.03
 _MAX_CALL_SHARE = 0.8  # Of the quickest layer's time.
 
 LayerTimes = Sequence[Sequence[float]]
+
+
+class Calibration(NamedTuple):
+    scale: float
+    per_layer: float
+    overhead: float
+    networks: int
+    error: float
 
 
 def _features(layer_times: LayerTimes) -> np.ndarray:
