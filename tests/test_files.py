@@ -44,7 +44,7 @@ def test_tabs_and_no_break_spaces_may_indent_and_stay_as_they_are_in_a_value(sav
         (read_config, "epochs: yes", "epochs must be a valid number, not True"),
         (read_config, "lr: .nan", "lr must be a finite number"),
         (read_config, "batch_size: 1.5", "batch_size must be a valid integer"),
-        (read_config, "estimator: fast", "estimator must be 'compare', .* not 'fast'"),
+        (read_config, "schedule: fast", "schedule must be 'cosine', .* not 'fast'"),
         (read_config, "Version: 3\nfuture: 1", "version is 3.*upgrade"),
         (read_config, "space: {widht: [8]}", r"space: there is no key widht \(did you mean widths\?\)"),
         (open_space, SPACE + "Widths: [16]", "widths is given twice"),

@@ -33,6 +33,10 @@ def _name(value: Any) -> str:
     return str(value) if isinstance(value, int) else os.fspath(value)
 
 
+def _word(value: Any) -> str:
+    return snake_case(value).replace("_", "-")
+
+
 def _space(value: Any) -> str | dict[str, Any]:
     return open_space(value).to_dict() if isinstance(value, Space | Mapping) else _name(value)
 
@@ -42,7 +46,7 @@ Whole = Annotated[Int, BeforeValidator(_number)]
 Name = Annotated[str, BeforeValidator(_name)]
 SpaceSource = Annotated[str | dict[str, Any], BeforeValidator(_space)]
 Shares = Annotated[tuple[Annotated[Number, within(0, 1)], ...], ONE_OR_MORE, AfterValidator(lambda x: tuple(sorted(x)))]
-Estimator = Literal["compare", "full", "two-path", "gumbel", "reinforce", "evolution", "random"]
+Estimator = Annotated[Name, AfterValidator(_word)]  # The job checks it against the registry of estimators.
 Schedule = Literal["cosine", "linear", "multistep", "poly", "tanh", "constant"]
 LatencyLoss = Literal["budget", "linear", "log"]
 
@@ -115,7 +119,7 @@ class Settings:
     label_smoothing: Number = _train(0.1, "label smoothing", _SHARE, rare=True)
     clip_grad: Number | None = _train(None, "the largest norm of the gradient", _POSITIVE, rare=True)
     ema_decay: Number | None = _train(None, "keep a moving average of the weights, such as 0.999", _SHARE, rare=True)
-    keep: Literal["best", "last"] | None = _train(None, "which epoch's model [best; last in a short search]", rare=True)
+    keep: Literal["best", "last"] | None = _train(None, "which epoch's model [best; last with compare]", rare=True)
     patience: Whole | None = _train(None, "stop after this many epochs with no better validation", _COUNT)
 
     amp: Literal["auto", "off", "bf16", "fp16"] = _speed("auto", "mixed precision (auto: on CUDA)")
@@ -129,7 +133,8 @@ class Settings:
     target_ms: Number | None = _search(None, "the latency budget; a trained model is pruned to it", _POSITIVE)
     target_macs: Number | None = _search(None, "a budget in millions of MACs instead", _POSITIVE)
     minutes: Number | None = _search(None, "fit the whole job into this time", _POSITIVE)
-    estimator: Estimator = _search(None, "how to search [compare]")
+    estimator: Estimator = _search(None, "compare, full, two-path, reinforce, gumbel, evolution or random [compare]")
+    prior: bool | None = _search(None, "favour larger candidates where the data does not decide", rare=True)
     share_weights: bool | None = _search(None, "make candidates slices of one block [with compare]", rare=True)
     latency_loss: LatencyLoss | None = _search(None, "the pull to the budget [budget]", rare=True)
     latency_weight: Number | None = _search(None, "the strength of that pull [by loss]", rare=True)
@@ -140,7 +145,7 @@ class Settings:
     arch_every: Whole = _search(None, "weight steps for each architecture step [5, or fewer]", _COUNT, rare=True)
     population: Whole = _search(16, "networks in each generation of evolution", (2, 10**4), rare=True)
     generations: Whole = _search(6, "generations of evolution", (1, 10**4), rare=True)
-    finetune_epochs: Number = _search(None, "epochs of fine-tuning the network found")
+    finetune_epochs: Number = _search(None, "epochs of fine-tuning the network found [8]")
     finetune_lr: Number = _search(None, "the learning rate of fine-tuning [by --lr]", _POSITIVE, rare=True)
 
     given: frozenset[str] = frozenset()  # The settings that the user gave. By default, the constructor's keywords.
@@ -158,7 +163,7 @@ class Settings:
     def _as_typed(cls, value: Any, info: Any) -> Any:
         field = FIELDS.get(info.field_name)
         if field and choices(field):  # YAML reads off as false.
-            return "off" if value is False else snake_case(value).replace("_", "-")
+            return "off" if value is False else _word(value)
         return value.strip() if field and kind(field) is bool and isinstance(value, str) else value
 
     def given_in(self, group: str) -> list[str]:

@@ -42,7 +42,7 @@ _FOLLOWERS = {
     **dict.fromkeys(("lr", "model", "pretrained", "weights", "scratch"), _LEARNING_RATES),
     "optimizer": (*_LEARNING_RATES, "weight_decay"),
     "epochs": ("warmup_epochs", "arch_lr", "arch_every"),
-    "estimator": ("warmup_epochs", "arch_lr", "arch_every", "sharpen", "share_weights", "keep"),
+    "estimator": ("warmup_epochs", "arch_lr", "arch_every", "sharpen", "share_weights", "keep", "prior"),
     "latency_loss": ("latency_weight", "sharpen"),
     "latency_table": ("runtime", "target_ms", "target_macs"),
     "runtime": ("target_ms",),
