@@ -9,7 +9,7 @@ from typing import Any
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.utils import natural_key
 
-from zoo.util.checks import some
+from zoo.data.identity import some
 from zoo.errors import InputError
 from zoo.inference.saved import Saved
 from zoo.pretrained.catalog import imagenet_labels

@@ -9,8 +9,7 @@ import torch
 
 from zoo.data import Data, Split
 from zoo.data.augment import Framing
-from zoo.data.identity import difference
-from zoo.util.checks import some
+from zoo.data.identity import difference, some
 from zoo.deploy.runtime import OnnxModel
 from zoo.errors import InputError
 from zoo.factory import create_model
