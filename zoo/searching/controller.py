@@ -10,6 +10,7 @@ from zoo.searching.space import Rows, SearchSpace, softmax
 
 _POINTS, _ROUNDS = 32, 4  # Of the search for the multiplier.
 _LARGEST = 1e12
+_TIE_BREAK = 1.1  # Options that a negative multiplier leaves tied go to the costlier.
 _COMMITTED = 0.9  # The best route's share of the draws at the end.
 
 
@@ -74,7 +75,7 @@ class BudgetController:
         sharp = {name: sharpness * row for name, row in merits.items()}
         bounds = sharpness * limits[0], sharpness * limits[1]
         multiplier = self._multiplier(sharp, aim if limits[0] else max(aim, self._budget), bounds)
-        self.bonus = max(0.0, -multiplier / sharpness)
+        self.bonus = max(0.0, -_TIE_BREAK * multiplier / sharpness)
         logits = self._charged(sharp, np.array(multiplier))
         if not (self._sharpen > 1 and limits[1] and (share := _COMMITTED * _share(progress, self._schedule.commit))):
             return logits

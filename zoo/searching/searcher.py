@@ -147,7 +147,8 @@ class Searcher:
             raise InputError("step takes a function that computes the loss: step(lambda: loss(model(x), y))")
         device = next((tensor.device for tensor in self._model.parameters()), torch.device("cpu"))
         random, before = Random(f"{self._seed} {self.steps_taken}"), self._progress(self.steps_taken)
-        state = before, self._controller.sharpness(before), self._probabilities()
+        warming_up = self.steps_taken < self._warmup * self.steps
+        state = warming_up, before, self._controller.sharpness(before), self._probabilities()
         try:
             with statistics_kept(self._model):
                 loss = self._estimator.step(

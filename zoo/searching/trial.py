@@ -37,7 +37,7 @@ def statistics_kept(model: nn.Module) -> Iterator[None]:
 class Trial:
     """Runs the closure on one held-out batch. Results are means over the ranks, so all ranks get the same.
 
-    `progress` goes from 0 to 1 over the search, and `probabilities` are those that the model now draws routes by.
+    `progress` goes from 0 to 1 after the warm-up, and `probabilities` are those that the model now draws routes by.
     """
 
     space: SearchSpace
@@ -46,6 +46,7 @@ class Trial:
     device: torch.device
     group: dist.ProcessGroup | None
     random: Random
+    warming_up: bool
     progress: float
     sharpness: float
     probabilities: Rows

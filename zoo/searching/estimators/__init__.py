@@ -19,5 +19,7 @@ ESTIMATORS: dict[str, type[Estimator]] = {
 def estimator_named(name: str) -> type[Estimator]:
     if not isinstance(name, str) or name not in ESTIMATORS:
         known = ", ".join(ESTIMATORS)
-        raise InputError(f"the estimator must be one of {known}; not {short_repr(name)}{suggest(str(name), ESTIMATORS)}")
+        raise InputError(
+            f"the estimator must be one of {known}; not {short_repr(name)}{suggest(str(name), ESTIMATORS)}"
+        )
     return ESTIMATORS[name]

@@ -47,7 +47,7 @@ class Compare(Estimator):
 
     def step(self, trial: Trial) -> float:
         routes: list[Route] = []
-        for _ in range(self._routes):
+        for _ in range(1 if trial.warming_up else self._routes):  # What untrained weights say would only be noise.
             if (route := trial.draw()) in routes and trial.progress < self.schedule.commit:
                 route = self._least_tried(route, routes)
             routes += [route] * (route not in routes)

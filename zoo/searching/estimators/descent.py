@@ -76,6 +76,8 @@ class Descent(Estimator):
         loss, gradient = self._gradient(trial)
         if not math.isfinite(loss) or not all(np.isfinite(row).all() for row in gradient.values()):
             return math.nan
+        if trial.warming_up:  # What untrained weights say would stay in the merits for good.
+            return loss
         self._updates += 1
         for name, move in self._moves(trial, gradient).items():
             self._learnt[name] += move / trial.sharpness
