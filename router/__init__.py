@@ -1,6 +1,5 @@
 """Routes a dynamic network the same way on every rank, and keeps its gradients exact under DDP."""
 
-from . import compat  # noqa: F401
 from .api import Router, attach, strip
 from .backends.routed.wrapper import distribute
 from .backends.sharding import shard

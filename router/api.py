@@ -16,7 +16,7 @@ from .cost import Costs
 from .distributed_checkpoint import follow_set_state_dict
 from .engine import LOCAL, Engine
 from .entry import intercept
-from .gate_base import ROUTER_NAMES, BaseChoice, BaseGate, named_gates
+from .gate_base import ROUTER_NAMES, BaseChoice, BaseGate, BaseRouter, named_gates, router_name
 from .sampling import sample
 from .scope import Scope
 from .stream import Stream
@@ -27,15 +27,26 @@ PHASES = ("weights", "architecture", "both")
 ESTIMATORS = ("full", "two-path")
 
 
-class Router:
+class Router(BaseRouter):
     """`model.router`: reads and steers the routes of the model's gates. `attach` makes it."""
 
-    stream = None  # torch.distributed.checkpoint looks each state-dict key up as an attribute.
-
     def __init__(self, engine: Engine, gates: dict[str, BaseGate]) -> None:
+        super().__init__()
         self._engine, self._gates = engine, gates
         self._owns_stream = True  # Until a parent is attached.
         self._costs = Costs([gate for gate in gates.values() if isinstance(gate, BaseChoice)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("_engine", "_gates", "_owns_stream", "_costs")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__init__()
+        vars(self).update(state)
+
+    @property
+    def stream(self) -> Tensor:
+        """The seed and the step, as the state dict holds them."""
+        return self._engine.stream.state()
 
     def _named(self, route: list[int]) -> dict[str, int]:
         return {name: route[gate.index] for name, gate in self._gates.items()}
@@ -155,7 +166,7 @@ def attach(model: M, seed: int | None = None, group: dist.ProcessGroup | None = 
     """
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("attach the model before wrapping it in DistributedDataParallel")
-    attribute = _name_on(model) or next((name for name in ROUTER_NAMES if not hasattr(model, name)), None)
+    attribute = router_name(model) or next((name for name in ROUTER_NAMES if not hasattr(model, name)), None)
     if attribute is None:
         raise ValueError(
             f"this {type(model).__name__} has both attributes {ROUTER_NAMES}: rename one, or attach a parent"
@@ -179,20 +190,15 @@ def attach(model: M, seed: int | None = None, group: dist.ProcessGroup | None = 
         model.register_load_state_dict_pre_hook(_load_stream)
     vars(model)[attribute] = Router(engine, gates)
     for name, module in modules.items():
-        if held := _name_on(module):
+        if held := router_name(module):
             router = vars(module)[held]
             router._engine, router._owns_stream = engine, module is model
-            intercept(engine, module, name, is_root=True)
+            intercept(engine, module, name)
         elif _calls_gate(module):
-            intercept(engine, module, name, is_root=False)
+            intercept(engine, module, name)
     if gates:
         follow_set_state_dict()
     return model
-
-
-def _name_on(module: nn.Module) -> str:
-    """The attribute that holds the module's own `Router`; empty if it has none."""
-    return next((name for name in ROUTER_NAMES if isinstance(vars(module).get(name), Router)), "")
 
 
 def _calls_gate(module: nn.Module) -> bool:
@@ -206,14 +212,14 @@ def _calls_gate(module: nn.Module) -> bool:
 
 
 def _save_stream(model: Any, state: dict[str, Any], prefix: str, _: object) -> None:
-    if (router := vars(model)[name := _name_on(model)])._owns_stream:
+    if (router := vars(model)[name := router_name(model)])._owns_stream:
         engine = router._engine
         engine.mailbox.collect(engine.stream, must=False)
         state[f"{prefix}{name}.stream"] = engine.stream.state()
 
 
 def _load_stream(model: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    router = vars(model)[name := _name_on(model)]
+    router = vars(model)[name := router_name(model)]
     engine, errors, key = router._engine, rest[-1], f"{prefix}{name}.stream"
     engine.logits.forget()
     if key in state:

@@ -10,6 +10,7 @@ from torch import nn
 from . import torch_internals as internals
 from .compiling import own_copy
 from .engine import Engine
+from .gate_base import router_name
 from .references import ModuleAttribute
 from .scope import Scope
 
@@ -17,14 +18,11 @@ from .scope import Scope
 class Entry(ModuleAttribute):
     """One replaced method. It is an object, not a closure, so that it is copied and pickled with its module."""
 
-    def __init__(self, engine: Engine, module: nn.Module, name: str, path: str, is_root: bool) -> None:
+    def __init__(self, engine: Engine, module: nn.Module, name: str, path: str) -> None:
         super().__init__(module)
-        self.engine, self.name, self.path, self.is_root = engine, name, path, is_root
+        self.engine, self.name, self.path = engine, name, path
         self.inner: Callable[..., Any] | None = vars(module).get(name)  # If another library replaced it first.
         self.__name__ = name
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"is_root": state.pop("whole", None)} | state)  # Its name in version 0.1.0.
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -37,7 +35,8 @@ class Entry(ModuleAttribute):
 
     @internals.eager
     def _scope(self) -> Scope:
-        return Scope(self.module, self.engine, self.name if self.is_root else "")
+        module = self.module
+        return Scope(module, self.engine, self.name if router_name(module) else "")
 
     @internals.eager_frame
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -51,15 +50,15 @@ class Entry(ModuleAttribute):
             return scope.finish(method(scope.module, *args, **kwargs))
 
 
-def intercept(engine: Engine, module: nn.Module, path: str, is_root: bool) -> None:
+def intercept(engine: Engine, module: nn.Module, path: str) -> None:
     """Wraps `forward` and, for the root of a routed model, every `forward_*` method."""
-    names = [name for name in dir(module) if name.startswith("forward_")] if is_root else []
+    names = [name for name in dir(module) if name.startswith("forward_")] if router_name(module) else []
     for name in ["forward", *names]:
         current = vars(module).get(name)
         if isinstance(current, Entry):
-            current.engine, current.path, current.is_root = engine, path, is_root
+            current.engine, current.path = engine, path
         elif inspect.isroutine(current) or _is_method(module, name) or (name == "forward" and callable(current)):
-            vars(module)[name] = Entry(engine, module, name, path, is_root)
+            vars(module)[name] = Entry(engine, module, name, path)
     # Someone may have wrapped an earlier entry, which must follow the gates to their new engine.
     entries = vars(module).setdefault("_router_entries", [])
     for entry in entries:

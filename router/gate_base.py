@@ -48,9 +48,7 @@ class BaseGate(nn.Module):
     def locate(self, places: dict[int, tuple[nn.Module, str]]) -> None:
         """Called by `attach` with the parent and attribute name of each module and parameter, by `id`."""
 
-    # The names of version 0.1.0. `options` follows the branches, so assigning it changes nothing.
-    options = property(lambda self: self.num_branches, lambda self, _: None)
-    chances = property(lambda self: self.probabilities)
+    options = property(lambda self: self.num_branches)
 
 
 class BaseChoice(BaseGate):
@@ -65,3 +63,18 @@ class BaseChoice(BaseGate):
 def named_gates(module: nn.Module) -> dict[str, BaseGate]:
     """The gates in `module`, itself included, by module name. Empty for a fixed network."""
     return {name: gate for name, gate in module.named_modules() if isinstance(gate, BaseGate)}
+
+
+class BaseRouter(nn.Module):
+    """What `attach` leaves on a model. It is no child of it, and so adds no layer to a `Sequential`.
+
+    Tools that look a state-dict key up, as accelerate's FSDP2 loader does, expect a module at each step of its path.
+    """
+
+
+def router_name(module: nn.Module) -> str:
+    """The attribute that holds the module's own router; empty if it has none."""
+    for name in ROUTER_NAMES:
+        if isinstance(vars(module).get(name), BaseRouter):
+            return name
+    return ""

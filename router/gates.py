@@ -112,11 +112,6 @@ class Gate(_KeepOrDrop):
         self._given = parts
         self._places: list[tuple[Ref[nn.Module], str]] | None = None  # Weak, since a parent holds this gate.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self._places:  # Version 0.1.0 stored the parents themselves.
-            self._places = [(at if isinstance(at, Ref) else Ref(at), name) for at, name in self._places]
-
     def locate(self, places: dict[int, tuple[nn.Module, str]]) -> None:
         # From here on a part is whatever stands in its place: `convert_sync_batchnorm` replaces modules.
         for part in self.branches()[1]:
@@ -128,7 +123,7 @@ class Gate(_KeepOrDrop):
     def branches(self) -> list[list[Part]]:
         if self._places is None:
             return [[], self._given]
-        return [[], [getattr(parent, name) for at, name in self._places if (parent := at()) is not None]]
+        return [[], [part for parent, name in self._places if (part := getattr(parent, name, None)) is not None]]
 
     @internals.eager
     def forward(self) -> float:

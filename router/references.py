@@ -10,16 +10,18 @@ T = TypeVar("T")
 
 
 class Ref(Generic[T]):
-    """A weak reference. A copy of it refers to the copy of its target."""
+    """A weak proxy, which has no attributes once its target is gone. A copy of it refers to the copy of its target."""
 
     def __init__(self, target: T | None) -> None:
-        self._target = None if target is None else weakref.ref(target)
+        self.__target = None if target is None else weakref.ref(target)
 
-    def __call__(self) -> T | None:
-        return None if self._target is None else self._target()
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or (target := self.__target and self.__target()) is None:
+            raise AttributeError(name)
+        return getattr(target, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ref, (self(),)
+        return Ref, (self.__target and self.__target(),)
 
 
 class WeakList(Generic[T]):

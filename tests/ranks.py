@@ -27,7 +27,7 @@ CONTEXT.set_forkserver_preload(["tests.preload"])
 
 def _rank_main(rank, world, backend, folder, pipe):
     torch.set_num_threads(1)
-    if backend == "nccl":
+    if "nccl" in backend:
         torch.cuda.set_device(rank)
     elif backend == standin.NAME:  # Over gloo.
         standin.install()

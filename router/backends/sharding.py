@@ -13,7 +13,7 @@ from ..distributed_checkpoint import follow_set_state_dict
 from ..engine import engine_of, engines_of
 from ..gate_base import BaseChoice, Part, named_gates
 from ..handshake import gather, require_same
-from ..sync import agree, broadcast, collective_device, shapes
+from ..sync import agree, broadcast, shapes
 from ..tensors import is_distributed
 from .fsdp import find_backend
 
@@ -24,6 +24,7 @@ def shard(model: M, **fully_shard_options: Any) -> M:
     """Collective. Calls `fully_shard` on each branch of each gate and then on the model, which it returns.
 
     All ranks take the first rank's weights and stream. The logits stay whole. Make the optimizers afterwards.
+    With no `mesh`, it shards over all ranks' GPUs; under plain gloo, a model that is on the CPU stays there.
     """
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("shard needs a process group: call torch.distributed.init_process_group first")
@@ -32,7 +33,7 @@ def shard(model: M, **fully_shard_options: Any) -> M:
 
     options = dict(fully_shard_options)
     if options.get("mesh") is None:
-        options["mesh"] = init_device_mesh(collective_device(None).type, (dist.get_world_size(),))
+        options["mesh"] = init_device_mesh(_device_type(model), (dist.get_world_size(),))
     groups, kind = options["mesh"].get_all_groups(), options["mesh"].device_type
     device = torch.device(kind if kind == "cpu" else f"{kind}:{torch.accelerator.current_device_index()}")
     for group in groups:
@@ -57,6 +58,17 @@ def shard(model: M, **fully_shard_options: Any) -> M:
         find_backend(engine, model)
     follow_set_state_dict()
     return model
+
+
+def _device_type(model: nn.Module) -> str:
+    """The accelerator, as for `fully_shard`. The CPU if the process group is for that, and the model lies there."""
+    if not torch.accelerator.is_available() or (accelerator := torch.accelerator.current_accelerator()) is None:
+        return "cpu"
+    served = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    if accelerator.type not in served:
+        return "cpu"
+    is_there = any(parameter.device.type == accelerator.type for parameter in model.parameters())
+    return "cpu" if dist.get_backend() == "gloo" and not is_there else accelerator.type
 
 
 def _refusal(model: nn.Module) -> str:

@@ -1,5 +1,7 @@
 """`RoutedTrainer`: the `Trainer` of transformers with `router.distribute`."""
 
+import warnings
+
 from torch import nn
 from transformers import Trainer
 
@@ -15,6 +17,13 @@ class RoutedTrainer(Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = RoutedAccelerator  # `Trainer` names the class, and ours adds no state.
+        if (count := self.args.n_gpu) > 1:  # `Trainer` would use `nn.DataParallel`, whose replicas share one router.
+            self.args._n_gpu = 1
+            warnings.warn(
+                f"RoutedTrainer uses one GPU in each process, so this job trains on 1 of the {count}. To use them all, "
+                f"start it with: torchrun --nproc-per-node {count} SCRIPT",
+                stacklevel=3,
+            )
 
     def _routed_models(self) -> Models:
         return {} if self.model is None else {"model": self.model}

@@ -219,5 +219,7 @@ def test_the_counting_script_runs_what_it_converts():
     assert [outcome(name)[0] for name in ("gpt2", "hiera")] == [RAN, "refused"]
 
 
-def test_importing_zoo_does_not_import_transformers():
-    subprocess.run([sys.executable, "-c", "import sys, zoo; sys.exit('transformers' in sys.modules)"], check=True)
+def test_only_add_layerdrop_needs_transformers():
+    """`import zoo` alone loads nothing, so this takes the names that live beside the converter."""
+    code = "import sys, zoo; zoo.add_layerdrop, zoo.add_stochastic_depth; print('transformers' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

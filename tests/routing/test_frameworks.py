@@ -15,8 +15,8 @@ STEPS = 10
 
 def as_launched():
     """The environment that torchrun gives. Both packages then use the process group that exists."""
-    rank = str(dist.get_rank())
-    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": "1"}
     return mock.patch.dict(os.environ, names | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"})
 
 

@@ -3,6 +3,7 @@
 import math
 from contextlib import contextmanager
 from functools import cache, partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -260,3 +261,32 @@ def test_what_fsdp_would_get_wrong_is_refused_on_every_rank(message):
         return  # This torch has no such setting.
     with pytest.raises(RuntimeError, match=message):
         REFUSED[message]()
+
+
+@pytest.mark.parametrize(
+    ("backend", "served", "lies_on", "expected"),
+    [
+        ("cpu:gloo,cuda:nccl", "cpu:gloo,cuda:nccl", "cpu", "cuda"),
+        ("cpu:gloo,cuda:nccl", "cpu:gloo,cuda:nccl", "meta", "cuda"),
+        ("undefined", "cpu:gloo,cuda:nccl", "cpu", "cuda"),
+        ("nccl", "cuda:nccl", "cpu", "cuda"),
+        ("gloo", "cpu:gloo,cuda:gloo", "cuda", "cuda"),
+        ("gloo", "cpu:gloo,cuda:gloo", "cpu", "cpu"),
+        ("cpu:gloo", "cpu:gloo", "cpu", "cpu"),
+    ],
+)
+def test_the_default_mesh_is_on_the_gpus_unless_the_job_is_for_the_cpu(monkeypatch, backend, served, lies_on, expected):
+    class Asked(Exception):
+        pass
+
+    def init_device_mesh(kind, _):
+        raise Asked(kind)
+
+    monkeypatch.setattr(torch.distributed.device_mesh, "init_device_mesh", init_device_mesh)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    answers = {"is_initialized": True, "get_world_size": 2, "get_backend": backend, "get_backend_config": served}
+    for name, answer in answers.items():
+        monkeypatch.setattr(dist, name, lambda answer=answer: answer)
+    with pytest.raises(Asked, match=expected):
+        router.shard(SimpleNamespace(parameters=lambda: [SimpleNamespace(device=torch.device(lies_on))]))
