@@ -61,7 +61,7 @@ def test_paths_start_from_the_file_and_may_be_absolute(sheet, tmp_path):
 
 
 def test_numbers_are_ordered_by_value_and_val_is_held_out_without_a_split_column(sheet):
-    data = load_data(sheet("label,path\n" + "".join(f"{[10, 2.0, 2, 10][n % 4]},images/{n}.png\n" for n in range(8))))
+    data = load_data(sheet("label,path\n" + "".join(f"{[10, 2, 2, 10][n % 4]},images/{n}.png\n" for n in range(8))))
     assert (data.classes, len(data.train), len(data.val), data.test) == (("2", "10"), 6, 2, None)
 
 
@@ -107,7 +107,7 @@ def test_skip_corrupt_passes_over_a_missing_image(sheet):
 @pytest.mark.parametrize(
     ("text", "encoding", "words"),
     [
-        (CLEAN, "cp1252", "row 3: it cannot be decoded as text. Save the sheet as CSV in UTF-8"),
+        (CLEAN, "cp1252", "save it as UTF-8"),
         (CLEAN.partition("\n")[2], "utf-8", "Begin it with: file,label"),
         (CLEAN.replace("split", "class"), "utf-8", "'label' and 'class' could each be the label"),
         ("file,label\n", "utf-8", "no images"),
@@ -156,7 +156,7 @@ def test_annotations_that_are_wrong_or_absent_are_named(tiny):
     write(path := tiny / "val" / "val_annotations.txt", b"0004.png\tn01\n0005.png\tn03\n")
     assert "val_annotations.txt: row 2: there are no training images of 'n03'" in refusal(tiny)
     path.unlink()
-    assert "val has images but no class folders" in refusal(tiny)
+    assert "val/images has images but no class folders" in refusal(tiny)
 
 
 def test_a_class_that_is_called_images_is_still_scored(tmp_path):
@@ -170,7 +170,7 @@ def test_a_crop_that_discards_most_is_mentioned_until_the_images_are_padded(tmp_
     shutil.copytree(tmp_path / "wide", tmp_path / "photos")
     for name, size in (("wide", (80, 10)), ("photos", (150, 100))):
         for path in (tmp_path / name).glob("*/*"):
-            Image.new("RGB", size, "red").save(path)
+            Image.new("RGB", size, (int(path.stem), 0, 0)).save(path)
     assert load_data(str(tmp_path / "photos")).notice is None
     notice = load_data(str(tmp_path / "wide")).notice
     assert "square crop discards most of 4 of the 4" in notice and "keeps 12%" in notice and "80x10" in notice

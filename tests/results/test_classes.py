@@ -28,11 +28,12 @@ from zoo.training.scoring import Score
 def uneven(tmp_path_factory):
     """Flat images. Every shade is likeliest to be `plain`, so the most accurate model never gives another answer."""
     folder = tmp_path_factory.mktemp("uneven")
-    for split, common, rare in (("train", 90, 3), ("val", 60, 5)):
+    for split, common, rare, suffix in (("train", 90, 3, "png"), ("val", 60, 5, "bmp")):
         for name, shades in (("dark", (0, 60, rare)), ("light", (195, 255, rare)), ("plain", (0, 255, common))):
             (folder / split / name).mkdir(parents=True)
             for shade in np.linspace(*shades, dtype=int).tolist():
-                Image.new("L", (12, 12), shade).save(folder / split / name / f"{shade}.png")
+                # In another format, or a val image could be a copy of a training image.
+                Image.new("L", (12, 12), shade).save(folder / split / name / f"{shade}.{suffix}")
     return folder
 
 

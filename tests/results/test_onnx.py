@@ -21,7 +21,7 @@ import zoo
 from tests.results.test_results import command, plain_accuracy
 from tests.training.jobs import FIXED, ROOT, SEARCH, snapshot, summary, train_here
 from zoo.deploy import write_onnx
-from zoo.inference import compare, export_files
+from zoo.inference import compare, int8
 from zoo.models.macs import count_macs
 
 STORED = Path(__file__).with_name("onnx_v1") / "model.onnx"  # Never write it again: add one for a new version.
@@ -121,7 +121,8 @@ def test_a_file_of_version_1_opens_and_gives_what_arithmetic_says(tmp_path, caps
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"version": 2}, "upgrade dynamic-zoo"),
+        ({"pixel_range": [5, 5]}, "pixel_range must go from"),
+        ({"version": 3}, "upgrade dynamic-zoo"),
         ({"labels": ["a"]}, "1 labels"),
         ({"std": [0, 1, 1]}, "std[0] must"),
         ({"mean": [0]}, "each of 3 channels"),
@@ -149,10 +150,8 @@ def test_a_file_without_metadata_is_mended_as_advised(run, capsys):
 
 
 def test_int8_is_calibrated_on_training_images_and_compared_with_float(run, shapes, capsys, monkeypatch):
-    seen, quantize = [], export_files.quantize
-    monkeypatch.setattr(
-        export_files, "quantize", lambda m, batches: quantize(m, (seen.append(b) or b for b in batches))
-    )
+    seen, quantize = [], int8.quantize
+    monkeypatch.setattr(int8, "quantize", lambda m, c, v: seen.extend(x for x, _ in c()) or quantize(m, c, v))
     assert command("export", run / "model", "--int8") == 0
     printed, path = capsys.readouterr().out, run / "model" / "model.int8.onnx"
     cfg = metadata(path)

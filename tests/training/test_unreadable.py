@@ -2,15 +2,17 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.data.files import make_shard
+from tests.data.files import make_folder, make_shard
 from zoo.cli import main
 from zoo.data import load_data
+from zoo.data.division import Past
 from zoo.data.roster import Roster
 from zoo.job import run as job
 from zoo.runs import rosters
@@ -131,16 +133,27 @@ def test_a_shards_images_keep_their_splits_when_it_is_packed_again_without_one(t
     before = load_data(str(make_shard(tmp_path / "a.tar", labels)))
     del labels[0]
     (tmp_path / "again").mkdir()
-    after = Roster.of(before).restored(load_data(str(make_shard(tmp_path / "again" / "a.tar", labels))), 0)
+    past = Past(resumed=True, roster=replace(Roster.of(before), unreadable="0000.png"))
+    after = load_data(str(make_shard(tmp_path / "again" / "a.tar", labels)), past=past)
     old, new = (
         {k: {path.rpartition(":")[2] for path in v} for k, v in files(each).items()} for each in (before, after)
     )
     assert new == as_sets(old, [before.train.store.names[0]]) and after.identity == before.identity
 
 
-def test_a_roster_of_version_1_still_finds_its_images(tmp_path):
-    """Never write this file again: add one for a new version."""
-    roster = rosters.load(Path(__file__).with_name("roster_v1"))
-    data = load_data(str(write_shapes(tmp_path, [("train", 2)])))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_roster_of_each_version_still_finds_its_images(version, tmp_path):
+    """Never write these files again: add one for a new version."""
+    run = shutil.copytree(Path(__file__).with_name(f"roster_v{version}"), tmp_path / "run")
+    (run / "config.yaml").write_text("seed: 0")
+    roster, data = rosters.load(run), load_data(str(write_shapes(tmp_path / "data", [("train", 2)])))
     assert roster.unreadable == "train/down/1.png" and roster.identity["classes"] == list(data.classes)
-    assert np.array_equal(Roster.of(data).rows["train"][["key", "label"]], roster.rows["train"][["key", "label"]])
+    columns = ["key", "label", "split"]
+    assert np.array_equal(Roster.of(data).rows["train"][columns], roster.rows["train"][columns])
+
+
+def test_a_run_that_took_its_folders_for_classes_goes_on_so(tmp_path):
+    make_folder(tmp_path, {f"{kind}/{year}": 5 for kind in ("cat", "dog") for year in (2021, 2022)})
+    before = load_data(str(shutil.copytree(tmp_path, tmp_path.with_suffix(".as") / "train").parent))
+    after = load_data(str(tmp_path), past=Past(resumed=True, roster=Roster.of(before)))
+    assert (after.classes, after.val.indices.tolist()) == (("cat", "dog"), before.val.indices.tolist())

@@ -7,7 +7,6 @@ import json
 from zoo.inference.compare import as_table, compare
 from zoo.inference.evaluate import evaluate, scored_on, select
 from zoo.inference.saved import one_process, open_classifier
-from zoo.latency.onnx_export import import_extra
 from zoo.runs.accuracy import recall_line
 from zoo.settings import check
 from zoo.util.console import say, warn
@@ -19,8 +18,6 @@ _MOST_CLASSES = 30
 def run(args: argparse.Namespace) -> None:
     flags = check({key: getattr(args, key) for key in _SETTINGS}, as_flags=True)
     world, warn_once = one_process(flags.get("device", "auto")), functools.cache(warn)
-    if args.runtime != "torch":
-        import_extra(args.runtime)
     models = [open_classifier(name, args.pretrained) for name in args.models]
     # A model with no run is scored on the first run's images, so that the rows compare.
     first_run = next((saved.run for saved in models if saved.run), None)

@@ -3,6 +3,7 @@
 import argparse
 import functools
 from argparse import ArgumentParser
+from pathlib import Path
 from typing import Any
 
 from zoo.models.space import SMALL_IMAGES
@@ -71,11 +72,11 @@ def _export(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s RUN [--target-ms X ...] [flags]\n       %(prog)s MODEL [--onnx] [--int8] [--torch-export]"
     parser.add_argument("source", metavar="RUN or MODEL", help="a run's folder, a saved model or a name")
     parser.add_argument("--onnx", action="store_true", help="write ONNX files, with their labels and preprocessing")
-    parser.add_argument("--int8", action="store_true", help="write model.int8.onnx, and compare it with the float one")
+    parser.add_argument("--int8", action="store_true", help="write model.int8.onnx, if it loses at most two points")
     parser.add_argument("--data", metavar="SOURCE", help="for --int8 and for a search [the run's own]")
     parser.add_argument("--skip-corrupt", action="store_true", help="with --int8, skip unreadable images")
     parser.add_argument("--torch-export", action="store_true", help="write .pt2 files, for torch.export.load")
-    parser.add_argument("--force", action="store_true", help="replace exports and files that exist")
+    parser.add_argument("--force", action="store_true", help="replace what exists, and write int8 whatever it loses")
     search = parser.add_argument_group("for a search")
     budgets = search.add_mutually_exclusive_group()
     for name, text in (("--target-ms", "latency budgets [a spread]"), ("--target-macs", "or in millions of MACs")):
@@ -129,6 +130,12 @@ def _download(parser: ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="fetch again what is in the cache")
 
 
+def _migrate(parser: ArgumentParser) -> None:
+    """Writes an old whole-model pickle again, as FILE with .new before its suffix."""
+    parser.add_argument("file", metavar="FILE", type=Path, help="what torch.save(model) wrote with an earlier release")
+    parser.add_argument("--force", action="store_true", help="replace the new file if it exists")
+
+
 # Each command's flags, and the module of this package whose `run(args)` does its work.
 COMMANDS = {
     "train": (_train, "train"),
@@ -138,4 +145,5 @@ COMMANDS = {
     "predict": (_predict, "predict"),
     "list": (_listing, "listing"),
     "download": (_download, "download"),
+    "migrate": (_migrate, "migrate"),
 }

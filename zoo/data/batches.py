@@ -12,6 +12,7 @@ from PIL import Image
 from zoo.data.augment import SMALL, Augment, Framing, centre_crop, rand_augment, random_resized_crop, shift
 from zoo.data.dataset import Data, Split, generator
 from zoo.data.decode import CorruptImage, read_image
+from zoo.data.depth import to_bytes
 from zoo.data.stores import MemoryStore
 from zoo.data.workers import default_workers, prefetch
 from zoo.errors import InputError
@@ -139,11 +140,11 @@ def _batch(pixels: np.ndarray, labels: np.ndarray, skipped: list[str]) -> Batch:
 def _eval_batch(data: Data, split: Split, share: np.ndarray, size: int, first: int) -> Batch:
     store, indices = split.store, share[first : first + size]
     if isinstance(store, MemoryStore) and _is_ready(data, split):
-        return _batch(store.pixels[indices], store.labels[indices], [])
+        return _batch(to_bytes(store.pixels[indices], data.pixel_range), store.labels[indices], [])
     images, kept, skipped = [], [], []
     for index in indices.tolist():
         try:
-            image = read_image(store, index, data.channels, data.image_size)
+            image = read_image(store, index, data.channels, data.image_size, data.pixel_range)
             images.append(data.framing.apply(image, data.mean) if data.framing else centre_crop(image, data.image_size))
             kept.append(index)
         except CorruptImage as error:
@@ -180,7 +181,7 @@ class _Training:
         data, store, augment = self.data, self.split.store, self.augment
         indices, skipped = self._indices(step), list[str]()
         if isinstance(store, MemoryStore) and _is_ready(data, self.split):
-            pixels = store.pixels[indices]
+            pixels = to_bytes(store.pixels[indices], data.pixel_range)
         else:
             images = []
             for row, position in enumerate(range(self.batch_size)[self.share]):
@@ -214,11 +215,12 @@ class _Training:
         return self._shuffled[1].take(positions, mode="wrap")
 
     def _read(self, index: int, rng: np.random.Generator, skipped: list[str]) -> tuple[int, Image.Image]:
+        data = self.data
         for _ in range(MAX_SUBSTITUTES):
             try:
-                return index, read_image(self.split.store, index, self.data.channels, self.data.image_size)
+                return index, read_image(self.split.store, index, data.channels, data.image_size, data.pixel_range)
             except CorruptImage as error:
-                if not self.data.skip_corrupt:
+                if not data.skip_corrupt:
                     raise
                 skipped.append(error.path)
                 last = f"{error.path}: {error.reason}"

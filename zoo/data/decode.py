@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import re
+import sys
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from zoo.data.depth import PixelRange, to_bytes
 from zoo.data.stores import FileStore, MemoryStore, ShardStore, Store
 from zoo.errors import InputError
 from zoo.util.console import printable
@@ -20,6 +24,7 @@ EXTENSIONS = frozenset(
 )
 # Pillow picks a decoder by content, and would hand PostScript named .jpg to Ghostscript to run.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
+_DEEP_COLOUR = re.compile("RGB[AX]?;16[BLN]")
 _TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
 
 
@@ -38,19 +43,27 @@ def is_image_name(name: str) -> bool:
     return bool(stem) and extension.lower() in EXTENSIONS
 
 
-def read_image(store: Store, index: int, channels: int, image_size: int) -> Image.Image:
+def read_image(
+    store: Store, index: int, channels: int, image_size: int, pixel_range: PixelRange | None = None
+) -> Image.Image:
     """The image, at a resolution that is enough for any crop that ends as `image_size`."""
     mode = "L" if channels == 1 else "RGB"
     if isinstance(store, MemoryStore):
-        pixels = store.pixels[index]
-        return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).convert(mode)
+        return _from_values(store.pixels[index], pixel_range).convert(mode)
     with _opened(store, index) as image:
+        if _is_deep(image) and (pixel_range or len(image.getbands()) == 1):
+            return _from_values(_deep_values(store, index, image), pixel_range).convert(mode)
         # JPEG decodes several times faster at a fraction of its size. The smallest crop is about a quarter as wide.
         image.draft(None, (4 * image_size, 4 * image_size))
-        image.load()
-        with contextlib.suppress(Exception):  # damaged EXIF data beside sound pixels is common
-            ImageOps.exif_transpose(image, in_place=True)
-        return _flatten(image).convert(mode)
+        return _on_white(_upright(image)).convert(mode)
+
+
+def read_deep(store: Store, index: int) -> np.ndarray | None:
+    """The values of an image that is deeper than 8 bits, as (height, width, 1 or 3). None for any other."""
+    if isinstance(store, MemoryStore):
+        return None if store.pixels.dtype == np.uint8 else store.pixels[index]
+    with _opened(store, index) as image:
+        return _deep_values(store, index, image)[..., :3] if _is_deep(image) else None
 
 
 def read_header(store: Store, index: int) -> tuple[int, int, int]:
@@ -96,13 +109,49 @@ def _reason(error: Exception, size: int) -> str:
     return getattr(error, "strerror", None) or str(error).rstrip(".") or type(error).__name__
 
 
-def _flatten(image: Image.Image) -> Image.Image:
-    """Eight bits and no transparency. `convert` alone clips deep images to white, and uncovers hidden colours."""
-    if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.mode == "F":
-        values = np.nan_to_num(np.asarray(image))
-        return Image.fromarray((values * (255 if values.max() <= 1 else 1)).clip(0, 255).round().astype(np.uint8))
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    with contextlib.suppress(Exception):  # damaged EXIF data beside sound pixels is common
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """`convert` alone would uncover the colours that transparency hides."""
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
+
+
+def _raw_mode(tile: Any) -> str:
+    return str(tile[3][0] if isinstance(tile[3], tuple) else tile[3])
+
+
+def _is_deep(image: Any) -> bool:
+    colour = image.format in ("PNG", "TIFF") and any(_DEEP_COLOUR.fullmatch(_raw_mode(tile)) for tile in image.tile[:1])
+    return colour or image.mode.startswith(("I", "F"))
+
+
+def _for_low_bytes(tile: Any) -> Any:
+    mode = _raw_mode(tile)
+    mode = mode[:-1] + ("L" if mode[-1] == "B" or (mode[-1] == "N" and sys.byteorder == "big") else "B")
+    arguments = (mode, *tile[3][1:]) if isinstance(tile[3], tuple) else mode
+    return tile._replace(args=arguments) if hasattr(tile, "_replace") else (*tile[:3], arguments)
+
+
+def _deep_values(store: FileStore | ShardStore, index: int, image: Image.Image) -> np.ndarray:
+    values = np.atleast_3d(_upright(image))
+    if values.shape[2] == 1:
+        return values
+    # Pillow keeps only the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one.
+    with store.open(index) as file:
+        again: Any = Image.open(file, formats=_formats())
+        again.tile = list(map(_for_low_bytes, again.tile))
+        return values.astype(np.uint16) << 8 | np.asarray(_upright(again))
+
+
+def _from_values(values: np.ndarray, pixel_range: PixelRange | None) -> Image.Image:
+    pixels = to_bytes(values[..., :3], pixel_range)
+    if values.shape[2] == 4:  # Opacity always spans its 16 bits.
+        return _on_white(Image.fromarray(np.dstack([pixels, to_bytes(values[..., 3], None)])))
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

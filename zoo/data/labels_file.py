@@ -1,91 +1,54 @@
-"""Labels files: a CSV table with a row for each image, which gives its file, its label and perhaps its split."""
+"""Labels files: tables with a row for each image, which gives its file, its label and perhaps its split."""
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from zoo.data.dataset import Source
 from zoo.data.decode import is_image_name
-from zoo.data.identity import some
-from zoo.data.listing import SPLIT_NAMES
-from zoo.data.stores import FileStore, Names, canonical, file_size, no_images
+from zoo.data.finder import Finder, by_path
+from zoo.data.listing import children
+from zoo.data.parts import Listed, Part, Row, assemble
+from zoo.data.split_names import parse, split_of_path
+from zoo.data.stores import canonical
+from zoo.data.tables import MAX_BYTES, ONE_HOT_NAME, NoLabels, Table, cell, read_table, split_in
 from zoo.errors import InputError, naming
-from zoo.util.checks import MAX_CLASSES
-from zoo.util.spreadsheet import Sheet, clean, heading, parse_sheet, trim
+from zoo.util.spreadsheet import heading, trim
 from zoo.util.text import read_text
 
-SUFFIXES = (".csv", ".tsv", ".txt")
-WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
-MAX_BYTES = 256 << 20
-# Each column's headings, without spaces. An earlier pattern wins: beside `filename`, an `id` is only a row's number.
-_IMAGE = "(image|img|photo|picture|file|imagefile)"
-_HEADINGS = {
-    "file": (f"({_IMAGE}|rel|relative)?paths?", f"({_IMAGE}|f)names?|(image)?files?", f"{_IMAGE}s?", f"{_IMAGE}?id"),
-    "label": (
-        "(label|class|category)names?",
-        "labels?|class(es)?",
-        "category|target|species|breed|diagnosis|tag",
-        "(label|class|category)(id|index|idx)|y",
-    ),
-    "split": ("splits?|subset|partition", "(data)?set|usage|phase"),
-}
-_SPLITS = SPLIT_NAMES | {"dev": "val"}
+ANNOTATIONS = "val_annotations.txt"  # Tiny-ImageNet's
+# These names say that the table labels the folder that it lies in.
+OWN_TABLES = ("metadata.csv", "metadata.jsonl", ONE_HOT_NAME, ANNOTATIONS)
+TABLE_FOLDERS = re.compile("annotations?|labels?|lists?|meta(data)?|splits?|csv", re.IGNORECASE)
 
 
-class Row(NamedTuple):
-    """One image of a labels file. `name` is relative to that file's folder."""
+class Labels(NamedTuple):
+    """A table's rows for each split, and what to say if they are used. `guessed` has the headings of label
+    columns that were taken for lack of one called label.
+    """
 
-    line: int
-    name: str
-    label: str
-    split: str
+    parts: dict[str, Listed]
+    notes: list[str]
+    guessed: tuple[str, ...] = ()
 
-
-def _columns(header: Sequence[str], role: str) -> list[int]:
-    words = [text.replace(" ", "") for text in header]
-    found = ([at for at, word in enumerate(words) if re.fullmatch(pattern, word)] for pattern in _HEADINGS[role])
-    return next(filter(None, found), [])
-
-
-def _column(sheet: Sheet, role: str) -> int | None:
-    if len(found := _columns(sheet.header, role)) > 1:
-        names = " and ".join(repr(sheet.header[at]) for at in found)
-        raise InputError(f"the columns {names} could each be the {role}. Rename all but one.")
-    return found[0] if found else None
+    def goes_with(self, training: "Labels | None") -> bool:
+        """The one other column of a test.csv is seldom a label, unless train.csv has its labels under that name."""
+        return not self.guessed or training is None or self.guessed == training.guessed
 
 
-def _label(cell: str) -> str:
-    """pandas writes 3 as 3.0 once a column has an empty cell."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", " ".join(trim(cell).split())))
-
-
-def _locate(root: str, cell: str) -> str | None:
-    """The file's name on this disk. Windows separates with backslashes, and macOS decomposes accents."""
-    name = trim(cell).replace("\\", "/")
-    for spelling in (cell, name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))):
-        if os.path.isfile(path := os.path.join(root, spelling)):
-            return os.path.relpath(path, root)
-    return None
-
-
-def _rows(sheet: Sheet, root: str, skip_corrupt: bool) -> Iterator[Row]:
-    columns = [_column(sheet, role) for role in _HEADINGS]
-    width = max(at for at, text in enumerate(sheet.header) if text) + 1
+def _rows(table: Table, finder: Finder, usual_split: str, skip_corrupt: bool) -> Iterator[Row]:
+    sheet = table.sheet
+    width = max(at for at, text in enumerate(sheet.titles) if trim(text)) + 1
     for line, cells in sheet.rows:
-        file, label, split = (cells[at] if at is not None and at < len(cells) else "" for at in columns)
-        name = _locate(root, file)
-        if name is None and not is_image_name(trim(file)):
-            is_note = sum(bool(trim(cell)) for cell in cells) < 2 and not trim(label)
-            if is_note or heading(cells[0]) in ("total", "sum", sheet.header[0] or None):
-                continue  # A note, a total or the header again.
+        file, split = cell(cells, table.file), cell(cells, table.split)
         with naming(f"row {line}"):
-            if "\ufffd" in file + label:
-                raise InputError("it cannot be decoded as text. Save the sheet as CSV in UTF-8.")
-            if "\n" in (file.strip() + label.strip()):
+            name = finder.find(file, split_in(split) or usual_split)
+            if name is None and not is_image_name(trim(file)):
+                is_note = sum(bool(trim(text)) for text in cells) < 2 and not trim(cell(cells, table.labels[0]))
+                if is_note or heading(cells[0]) in ("total", "sum", sheet.header[0] or None):
+                    continue  # A note, a total or the header again.
+            if "\n" in file.strip() + cell(cells, table.labels[0]).strip():
                 raise InputError("a cell runs over several lines. Look for an unclosed quote at or above this row.")
             if any(map(trim, cells[len(sheet.header) :])) and width == len(sheet.header):
                 raise InputError(f"it has more cells than the header. Put a name with {sheet.delimiter!r} in quotes.")
@@ -93,17 +56,19 @@ def _rows(sheet: Sheet, root: str, skip_corrupt: bool) -> Iterator[Row]:
                 raise InputError("it names no file. Fill that in, or remove the row.")
             if name is None and not skip_corrupt:
                 raise InputError(
-                    f"there is no image {trim(file)} in {root}. Paths start from this file's folder. "
+                    f"there is no image {trim(file)} in {finder.root}. Paths start from this file's folder. "
                     "Correct or remove the row, or pass --skip-corrupt to skip such files."
                 )
-            if (word := clean(split)) and word not in _SPLITS:
+            if trim(split) and not split_in(split):
                 raise InputError(f"the split must be train, val or test, not {trim(split)!r}")
-        yield Row(line, name or trim(file), _label(label), _SPLITS.get(word, ""))
+            label = table.label(cells)
+        yield Row(line, name or trim(file), label, split_in(split) or "")
 
 
 def _once_each(rows: Sequence[Row]) -> list[Row]:
     """Each image's row, by name, so that sorting the sheet does not change the data."""
     seen: dict[str, Row] = {}
+    spelt: dict[str, Row] = {}
     for row in rows:
         first = seen.setdefault(row.name, row)
         for what, old, new in (("labels", first.label, row.label), ("splits", first.split, row.split)):
@@ -112,91 +77,120 @@ def _once_each(rows: Sequence[Row]) -> list[Row]:
                     f"row {row.line}: {row.name} has two {what}, {new!r} here and {old!r} in row {first.line}. "
                     "Keep one of the rows."
                 )
+        if (other := spelt.setdefault(row.label.casefold(), row)).label != row.label:
+            raise InputError(
+                f"{other.label!r} in row {other.line} and {row.label!r} in row {row.line} differ only in letter case. "
+                "Spell them alike or, if they are two classes, rename one."
+            )
     return sorted(seen.values(), key=lambda row: canonical(row.name))
 
 
-def _classes(rows: Sequence[Row]) -> tuple[str, ...]:
-    """Sorted as class folders are. If all are numbers, by value, so that 0 to N - 1 keep their places."""
-    seen: dict[str, Row] = {}
-    for row in {row.label: row for row in reversed(rows)}.values():
-        if (other := seen.setdefault(row.label.casefold(), row)) is not row:
-            raise InputError(
-                f"{row.label!r} in row {row.line} and {other.label!r} in row {other.line} differ only in letter case. "
-                "Spell them alike or, if they are two classes, rename one."
-            )
-    if len(seen) > MAX_CLASSES:
-        raise InputError(f"it has {len(seen):,} labels, and the limit is {MAX_CLASSES:,} classes")
-    names = sorted(row.label for row in seen.values())
-    return tuple(sorted(names, key=int) if all(re.fullmatch("[0-9]{1,18}", name) for name in names) else names)
+def _with_splits(rows: list[Row], split: str | None) -> list[Row]:
+    """A row's split is in its column or else is the table's. With neither, folders such as train/ and test/ give it."""
+    if any(row.split for row in rows):
+        if lacking := next((row for row in rows if not row.split), None):
+            raise InputError(f"row {lacking.line}: {lacking.name} has no split. Write train, val or test.")
+        return rows
+    folders = [] if split else [split_of_path(row.name) for row in rows]
+    if "train" in folders and len(set(folders)) > 1 and all(folders):
+        return [row._replace(split=folder or "") for row, folder in zip(rows, folders, strict=True)]
+    return [row._replace(split=split or "train") for row in rows]
 
 
-def store_of(root: str, rows: Sequence[Row], classes: Sequence[str]) -> FileStore:
-    numbers, names = {name: number for number, name in enumerate(classes)}, Names()
-    if unknown := [row for row in rows if row.label not in numbers]:
-        raise InputError(
-            f"row {unknown[0].line}: there are no training images of {some(sorted({repr(r.label) for r in unknown}))}. "
-            "Correct or remove these rows, or add training images for them."
-        )
-    for row in rows:
-        names.append(row.name)
-    sizes = np.array([file_size(os.path.join(root, row.name)) for row in rows], np.int64)
-    return FileStore(root, names, sizes, np.array([numbers[row.label] for row in rows], np.int64))
+def _labelled(path: str, rows: list[Row], notes: list[str]) -> list[Row]:
+    lacking = [row for row in rows if not row.label]
+    tests = [row for row in rows if row.split == "test"]
+    if lacking and (lacking == tests or os.path.basename(path) == ONE_HOT_NAME):
+        kind = "test rows" if lacking == tests else "rows"
+        notes.append(f"Left out the {len(lacking):,} {kind} of {path} that have no label.")
+    elif lacking:
+        raise InputError(f"row {lacking[0].line}: {lacking[0].name} has no label. Fill that in, or remove the row.")
+    return [row for row in rows if row.label]
 
 
-def read_annotations(path: str, notes: list[str]) -> list[Row]:
+def _annotations(path: str, notes: list[str]) -> list[Row]:
     """Tiny-ImageNet's val_annotations.txt: no header, and a file and a class at the start of each line.
 
     People keep a part of the images and the whole of this file, so a row with no image is only noted.
     """
     root, rows, absent = os.path.dirname(path), [], 0
-    with naming(path):
-        for line, text in enumerate(read_text(path, MAX_BYTES).splitlines(), 1):
-            if len(cells := text.split()) == 1:
-                raise InputError(f"row {line}: {cells[0]} has no label. Fill that in, or remove the row.")
-            if not cells:
-                continue
-            if name := _locate(root, cells[0]) or _locate(root, f"images/{cells[0]}"):
-                rows.append(Row(line, name, canonical(cells[1]), "val"))
+    for line, text in enumerate(read_text(path, MAX_BYTES).splitlines(), 1):
+        if cells := text.split():
+            if name := by_path(root, cells[0]) or by_path(root, f"images/{cells[0]}"):
+                rows.append(Row(line, name, canonical(cell(cells, 1)), ""))
             else:
                 absent += 1
-        if not rows:
-            raise InputError(
-                "none of its images is beside it, or in a folder images there" if absent else "it is empty"
-            )
-        if absent:
-            notes.append(f"Left out {absent:,} row(s) of {path}: their images are not there.")
-        return _once_each(rows)
+    if not rows:
+        raise NoLabels("none of its images is beside it, or in a folder images there" if absent else "it is empty")
+    if absent:
+        notes.append(f"Left out {absent:,} row(s) of {path}: their images are not there.")
+    return rows
 
 
-def _by_split(rows: list[Row], notes: list[str]) -> dict[str, list[Row]]:
-    if any(row.split for row in rows) and (lacking := next((row for row in rows if not row.split), None)):
-        raise InputError(f"row {lacking.line}: {lacking.name} has no split. Write train, val or test.")
-    tests = [row for row in rows if row.split == "test"]
-    if 0 < len(tests) < len(rows) and not any(row.label for row in tests):
-        notes.append(f"Left out the {len(tests):,} test rows: they have no labels, so they cannot be scored.")
-        rows = [row for row in rows if row.split != "test"]
-    if lacking := next((row for row in rows if not row.label), None):
-        raise InputError(f"row {lacking.line}: {lacking.name} has no label. Fill that in, or remove the row.")
-    splits: dict[str, list[Row]] = {}
-    for row in _once_each(rows):
-        splits.setdefault(row.split or "train", []).append(row)
-    return splits
+def split_of_table(path: str) -> str | None:
+    """As in train.csv, or in train/metadata.csv."""
+    folder, name = os.path.split(path)
+    return parse(os.path.basename(folder)).split if name in OWN_TABLES else parse(os.path.splitext(name)[0]).split
 
 
-def read_labels(path: str, skip_corrupt: bool, needs_train: bool = True) -> Source:
-    root, notes = os.path.dirname(os.path.abspath(path)), list[str]()
-    with naming(path):
-        if path.lower().endswith(WORKBOOKS):
-            raise InputError("workbooks are not read. Save the sheet as CSV in UTF-8, and give that file.")
-        # Bytes that are not UTF-8 may stand in columns that nobody reads.
-        text = read_text(path, MAX_BYTES, errors="replace")
-        if not (sheet := parse_sheet(text, lambda header: all(_columns(header, role) for role in ("file", "label")))):
-            raise InputError("it has no header with a file column and a label column. Begin it with: file,label")
-        if not (splits := _by_split(list(_rows(sheet, root, skip_corrupt)), notes)):
-            raise InputError("it has a header, but no images")
-        if needs_train and "train" not in splits:
-            raise InputError(f"all its rows are {' or '.join(sorted(splits))}. Add the training images.")
-        classes = _classes(splits["train"] if needs_train else [row for rows in splits.values() for row in rows])
-        stores = {split: store_of(root, rows, classes) for split, rows in splits.items()}
-    name, train = canonical(os.path.basename(path)), stores.get("train") or no_images()
-    return Source(name, classes, train, stores.get("val"), stores.get("test"), notes=tuple(notes))
+def read_rows(path: str, split: str | None, skip_corrupt: bool) -> Labels:
+    """`split` is that of the rows that name none. Raises `NoLabels` if the file labels none of the images near it."""
+    root, notes, guessed = os.path.dirname(path), list[str](), tuple[str, ...]()
+    try:
+        if os.path.basename(path) == ANNOTATIONS:
+            rows = _annotations(path, notes)
+        else:
+            table, usual = read_table(path), split_of_table(path) or split or "train"
+            if not (files := [cell(cells, table.file) for _, cells in table.sheet.rows]):
+                raise NoLabels("it has a header, but no images")
+            for place in [root, os.path.dirname(root)][: 1 + bool(TABLE_FOLDERS.fullmatch(os.path.basename(root)))]:
+                if (finder := Finder(place, files)).finds_any:
+                    break
+            else:
+                first = f"{trim(files[0])!r} in row {table.sheet.rows[0][0]}"
+                raise NoLabels(f"none of its images, such as {first}, is in {root} or in a folder there")
+            root, rows = finder.root, list(_rows(table, finder, usual, skip_corrupt))
+            guessed = tuple(table.sheet.header[at] for at in table.labels if table.guessed)
+        if not any(row.label for row in rows):
+            raise NoLabels("none of its rows has a label")
+        parts: dict[str, Listed] = {}
+        for row in _once_each(_labelled(path, _with_splits(rows, split), notes)):
+            parts.setdefault(row.split, Listed(path, root, [])).rows.append(row)
+    except InputError as error:
+        raise (NoLabels if isinstance(error, NoLabels) else InputError)(f"{path}: {error}") from None
+    return Labels(parts, notes, guessed)
+
+
+def _companions(path: str) -> Iterator[tuple[str, str]]:
+    """The other splits' tables that go with a training table: val.csv beside train.csv, or test/metadata.csv."""
+    folder, name = os.path.split(path)
+    if name in OWN_TABLES:
+        parent, own = os.path.split(folder)
+        others = {other: os.path.join(parent, other, name) for other in children(parent)[0]}
+    else:
+        own, suffix = os.path.splitext(name)
+        others = {os.path.splitext(other)[0]: os.path.join(folder, other) for other in children(folder)[1]}
+        others = {stem: other for stem, other in others.items() if other.endswith(suffix)}
+    for stem, other in others.items():
+        split, rest = parse(stem)
+        if split in ("val", "test") and rest == parse(own).rest and os.path.isfile(other):
+            yield str(split), other
+
+
+def read_labels(path: str, skip_corrupt: bool, needs_train: bool = True, alone: bool = False) -> Source:
+    """The data of the table that --data names. `alone` takes no split from the name of a table or a folder."""
+    split = split_of_table(path := os.path.abspath(path))
+    own = read_rows(path, "train" if split or alone else None, skip_corrupt)
+    parts, notes = dict[str, Part](own.parts), own.notes
+    if needs_train and "train" not in parts:
+        raise InputError(f"{path}: all its rows are {' or '.join(sorted(parts))}. Add the training images.")
+    for other_split, other in _companions(path) if split == "train" and not alone else ():
+        if other_split not in parts:
+            try:
+                more = read_rows(other, other_split, skip_corrupt)
+            except NoLabels as error:
+                notes.append(f"Left out {str(error).partition('. ')[0]}.")
+                continue
+            if more.goes_with(own):
+                parts, notes = {**more.parts, **parts}, notes + more.notes
+    return assemble(path, parts, needs_train, notes)

@@ -5,11 +5,6 @@ from collections.abc import Iterator
 
 from zoo.data.stores import canonical
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _SYSTEM = {
     *("__macosx", "__pycache__", "@eadir", "@recycle", "#recycle", "#snapshot", "lost+found"),
     *("$recycle.bin", "recycler", "system volume information"),

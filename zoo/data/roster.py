@@ -1,33 +1,37 @@
-"""The images that a run began with, so that each stays in its split when unreadable ones are replaced or removed.
+"""The images that a run began with and the split of each, so that the run keeps its splits whenever it is opened.
 
-Held-out images are drawn by position. With one file fewer the same seed draws others, most of them trained on.
+A seed alone would not do: it draws by position, and with one file fewer it holds out images that were trained on.
 """
 
 import hashlib
 import os
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from zoo.data.dataset import Data, Source, Split, make_splits
-from zoo.data.stores import FileStore, MemoryStore, ShardStore, canonical
+from zoo.data.dataset import SPLITS, Data, Source, Split
+from zoo.data.depth import PixelRange
+from zoo.data.identity import content_digest
+from zoo.data.stores import MemoryStore, ShardStore, Store, canonical
 from zoo.errors import InputError
 
-ROW = np.dtype([("key", "<u8"), ("size", "<i8"), ("label", "<i4")])
+# `split` is a place in SPLITS, or -1 for an image that is not used.
+ROW = np.dtype([("key", "<u8"), ("size", "<i8"), ("label", "<i4"), ("split", "i1")])
 # With more changes than both of these, it is other data.
 MAX_CHANGES, MAX_CHANGED_SHARE = 20, 0.1
 
 
-def _rows(store: FileStore | ShardStore) -> np.ndarray:
+def _rows(store: Store) -> np.ndarray:
     """A key is a hash of the image's label and name, with no folder that a move would change."""
-    keys = bytearray()
-    for index, label in enumerate(store.labels.tolist()):
-        shard = os.path.basename(store.shard(index)) if isinstance(store, ShardStore) else ""
-        keys += hashlib.blake2b(canonical(f"{label}/{shard}/{store.names[index]}").encode(), digest_size=8).digest()
-    rows = np.empty(len(store.labels), ROW)
-    rows["key"], rows["size"], rows["label"] = np.frombuffer(keys, "<u8"), store.sizes, store.labels
+    rows = np.zeros(len(store.labels), ROW)
+    rows["size"], rows["label"], rows["split"] = store.sizes, store.labels, -1
+    if not isinstance(store, MemoryStore):
+        keys = bytearray()
+        for index, label in enumerate(store.labels.tolist()):
+            shard = os.path.basename(store.shard(index)) if isinstance(store, ShardStore) else ""
+            keys += hashlib.blake2b(canonical(f"{label}/{shard}/{store.names[index]}").encode(), digest_size=8).digest()
+        rows["key"] = np.frombuffer(keys, "<u8")
     return rows
 
 
@@ -42,12 +46,7 @@ def _places(before: np.ndarray, now: np.ndarray) -> np.ndarray:
     return places
 
 
-def _source_of(data: Data) -> Source:
-    own_val = None if data.val.store is data.train.store else data.val.store
-    return Source(data.name, data.classes, data.train.store, own_val, data.test.store if data.test else None)
-
-
-def _stores(source: Source) -> dict[str, Any]:
+def _stores(source: Source) -> dict[str, Store]:
     return {name: store for name in ("train", "val", "test") if (store := getattr(source, name)) is not None}
 
 
@@ -62,24 +61,27 @@ class Roster:
     identity: dict[str, Any]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    pixel_range: PixelRange | None = None
     unreadable: str | None = None
 
     @classmethod
-    def of(cls, data: Data, earlier: "Roster | None" = None) -> "Roster | None":
-        """`earlier` is the one that divided the data, if any did. Images in memory need none."""
-        if earlier is not None:
-            return cls(earlier.rows, data.identity, data.mean, data.std, earlier.unreadable)
-        if isinstance(data.train.store, MemoryStore):
-            return None
-        rows = {name: _rows(store) for name, store in _stores(_source_of(data)).items()}
-        return cls(rows, data.identity, data.mean, data.std)
+    def of(cls, data: Data) -> "Roster":
+        rows: dict[str, np.ndarray] = {}
+        for name, split in data.drawn.items():
+            home = "train" if split.store is data.train.store else name
+            if home not in rows:
+                rows[home] = _rows(split.store)
+            rows[home]["split"][split.indices] = SPLITS.index(name)
+        return cls(rows, data.identity, data.mean, data.std, data.pixel_range)
 
-    def matched(self, source: Source) -> Source:
-        """The source with a `divide` that keeps the run's splits; or as it is, if it is other data."""
+    def _find(self, source: Source, notes: list[str]) -> dict[str, np.ndarray] | None:
+        """Where each image now is, or -1. None if too much has changed."""
         stores = _stores(source)
-        same_kind = stores.keys() == self.rows.keys() and not isinstance(source.train, MemoryStore)
-        if not same_kind or list(source.classes) != self.identity["classes"]:
-            return source
+        same_counts = all(len(stores[name].labels) == len(rows) for name, rows in self.rows.items())
+        if same_counts and content_digest(source) == self.identity["content_digest"]:
+            return {name: np.arange(len(rows)) for name, rows in self.rows.items()}
+        if not self.unreadable or isinstance(source.train, MemoryStore):
+            return None
         places, removed, replaced, added = {}, 0, 0, 0
         for name, before in self.rows.items():
             now = _rows(stores[name])
@@ -87,38 +89,34 @@ class Roster:
             kept = places[name] >= 0
             removed, added = removed + int(np.sum(~kept)), added + len(now) - int(np.sum(kept))
             replaced += np.sum(before["size"][kept] != now["size"][places[name][kept]])
-        limit = max(MAX_CHANGES, MAX_CHANGED_SHARE * sum(map(len, self.rows.values())))
-        if max(removed, added) + replaced > limit:
-            return source
+        if max(removed, added) + replaced > max(MAX_CHANGES, MAX_CHANGED_SHARE * sum(map(len, self.rows.values()))):
+            return None
         counts = {"replaced": replaced, "removed": removed, "new and left out": added}
-        changes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
-        notes = [f"Images changed since the run began: {changes}. The others keep their splits."] * bool(changes)
-        return replace(source, notes=tuple(notes), divide=partial(self._divide, source, places))
+        if changes := ", ".join(f"{count:,} {what}" for what, count in counts.items() if count):
+            notes.append(f"Images changed since the run began: {changes}. The others keep their splits.")
+        return places
 
-    def _divide(self, source: Source, places: dict[str, np.ndarray], seed: int, search: bool) -> dict[str, Split]:
-        stores, splits = _stores(source), {}
-        listed = {
-            name: replace(stores[name], labels=rows["label"].astype(np.int64)) for name, rows in self.rows.items()
-        }
-        for name, split in make_splits(replace(source, **listed), seed, search).items():
-            home = name if name in stores else "train"
-            indices = places[home][split.indices]
-            left = indices[indices >= 0]
-            if not len(left):
+    def restore(self, source: Source, notes: list[str]) -> tuple[Source, dict[str, Split]] | None:
+        """The part of the source that the run used, and the run's splits of it. None if it is other data."""
+        classes = tuple(self.identity["classes"])
+        unused: dict[str, Any] = dict.fromkeys(_stores(source).keys() - self.rows.keys())
+        # Release 0.1.0 took the label 3.0 for 3.
+        spelt = ([name.removesuffix(".0") for name in names] for names in (classes, source.classes))
+        if next(spelt) != next(spelt) or not self.rows.keys() <= _stores(source).keys():
+            return None
+        source = replace(source, classes=classes, **unused)
+        if (places := self._find(source, notes)) is None:
+            return None
+        splits = {}
+        for (home, rows), (code, name) in ((item, each) for item in self.rows.items() for each in enumerate(SPLITS)):
+            if not len(indices := places[home][rows["split"] == code]):
+                continue
+            if not len(left := indices[indices >= 0]):
                 raise InputError(f"all of the run's {name} images are gone. Restore one, or start a new run.")
             if name in ("train", "arch"):  # Others stand in for those gone, so that the run keeps its steps.
                 indices[indices < 0] = np.resize(left, len(indices) - len(left))
-            splits[name] = Split(name, stores[home], indices[indices >= 0])
-        return splits
-
-    def divided(self, data: Data, seed: int) -> Data | None:
-        """The data in the splits that this seed made of the roster's images. None if it is other data."""
-        if (source := self.matched(_source_of(data))).divide is None:
-            return None
-        splits: dict[str, Any] = make_splits(source, seed, data.arch is not None)
-        return replace(data, notice=" ".join(filter(None, [data.notice, *source.notes])) or None, **splits)
+            splits[name] = Split(name, _stores(source)[home], indices[indices >= 0])
+        return source, splits
 
     def restored(self, data: Data, seed: int) -> Data | None:
-        """As `divided`, for the run itself: with the identity and the statistics that it began with."""
-        found, channels = self.divided(data, seed), len(self.mean)
-        return found and replace(found, identity=self.identity, channels=channels, mean=self.mean, std=self.std)
+        return None

@@ -11,18 +11,30 @@ from itertools import islice
 import numpy as np
 
 from zoo.data.dataset import Source
-from zoo.data.identity import some
-from zoo.data.listing import SPLIT_NAMES
+from zoo.data.decode import is_image_name
+from zoo.data.listing import walk
+from zoo.data.split_names import parse
 from zoo.data.stores import Names, ShardStore, canonical, no_images
 from zoo.data.tar_index import index_shard
 from zoo.errors import InputError
-from zoo.util.checks import MAX_CLASSES
+from zoo.util.checks import MAX_CLASSES, some
 
 MAX_SHARDS = 100_000
 
 
 def is_shard_name(name: str) -> bool:
     return name.lower().endswith((".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst"))
+
+
+def find_shards(root: str) -> list[str]:
+    """The tar shards in a folder, or none if it holds images: an archive often lies beside what came out of it."""
+    shards = []
+    for name in walk(root):
+        if is_image_name(name) and "/" in name:
+            return []
+        if is_shard_name(name):
+            shards.append(os.path.join(root, name))
+    return shards
 
 
 def expand(pattern: str) -> list[str]:
@@ -63,7 +75,7 @@ def read_shards(paths: list[str], skip_corrupt: bool, needs_train: bool = True) 
         if not is_shard_name(path):
             raise InputError(f"{path} is not a tar shard. For an image folder, unpack any archive and give the folder.")
         words = re.findall("[a-z]+", os.path.relpath(path, root).lower())
-        splits = [SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES]
+        splits = list(filter(None, (parse(word).split for word in words)))
         groups.setdefault(splits[-1] if splits else "train", []).append(path)
     if needs_train and "train" not in groups:
         raise InputError(f"the shards in {root} are all named as {' or '.join(groups)}. Give the training shards too.")

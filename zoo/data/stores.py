@@ -45,8 +45,15 @@ class Names:
 
 @dataclass(frozen=True, eq=False)
 class MemoryStore:
-    pixels: np.ndarray  # uint8, NHWC
+    pixels: np.ndarray  # NHWC
     labels: np.ndarray
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.full(len(self.labels), self.pixels[:1].nbytes)
+
+    def path(self, index: int) -> str:
+        return f"image {index}"
 
     def fingerprint(self) -> Iterator[bytes]:
         for start in range(0, len(self.pixels), 1024):

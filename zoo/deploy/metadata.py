@@ -4,15 +4,15 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
+import onnx
 from pydantic import Field, model_validator
 
 from zoo.errors import InputError, naming
-from zoo.latency.onnx_export import import_extra
-from zoo.util.schema import Count, Float, Int, Schema, check_version, validate, within
+from zoo.util.schema import Count, Float, Int, Range, Schema, check_version, validate, within
 from zoo.util.text import parse_json
 
 KEY = "dynamic-zoo"
-VERSION = 1
+VERSION = 2  # Added pixel_range. A file without one is still written as version 1.
 _Side = Annotated[Int, within(1, 1 << 20)]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]
 
@@ -20,10 +20,11 @@ Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "ham
 class Metadata(Schema):
     """The fields have timm's names and meanings. Without `mean` and `std`, the preprocessing is unknown."""
 
-    version: Int = VERSION
+    version: Int = 1
     input_size: tuple[_Side, _Side, _Side]
     mean: tuple[Annotated[Float, within(-1e6, 1e6)], ...] | None = Field(None, fail_fast=True)
     std: tuple[Annotated[Float, within(1e-12, 1e6)], ...] | None = Field(None, fail_fast=True)
+    pixel_range: Range | None = None
     crop_pct: Annotated[Float, within(0.01, 2)]
     crop_mode: Literal["center", "squash", "border"]
     interpolation: Interpolation
@@ -41,7 +42,6 @@ class Metadata(Schema):
 
 
 def with_metadata(model: bytes, metadata: Metadata) -> bytes:
-    onnx = import_extra("onnx")
     proto = onnx.load_from_string(model)
     onnx.helper.set_model_props(proto, {KEY: json.dumps(metadata.model_dump(exclude_none=True))})
     return bytes(proto.SerializeToString())

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from zoo.deploy.metadata import read_metadata
 from zoo.errors import InputError, naming
-from zoo.latency.onnx_export import import_extra, open_session
+from zoo.latency.onnx_export import open_session
 from zoo.util.checks import one_line
 
 _MAX_BYTES = 2 << 30  # The most that a protocol buffer holds.
@@ -19,7 +19,6 @@ class OnnxModel(nn.Module):
 
     def __init__(self, content: bytes) -> None:
         super().__init__()
-        import_extra("onnxruntime")
         try:
             self._session = open_session(content, torch.get_num_threads())
         except Exception as error:  # ONNX Runtime's share no base class.

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from zoo.data.augment import Framing
-from zoo.deploy.metadata import Metadata, with_metadata
+from zoo.deploy.metadata import VERSION, Metadata, with_metadata
 from zoo.errors import InputError
 from zoo.latency.measuring import private_randomness, random_batch
-from zoo.latency.onnx_export import exporting, free_batch, import_extra, open_session, own_onnx, traceable, traced_onnx
+from zoo.latency.onnx_export import exporting, free_batch, open_session, own_onnx, traceable, traced_onnx
 from zoo.models.macs import count_macs
 from zoo.models.searchable import Searchable
 from zoo.util.checks import one_line
@@ -88,6 +88,8 @@ def _describe(network: nn.Module, shape: Sequence[int], output: Tensor, given: d
     own = {key: _for_each(channels, cfg[key]) for key in ("mean", "std") if cfg.get(key) is not None}
     values |= own if [*map(len, own.values())] == [channels] * 2 else {}
     values |= {key: _for_each(channels, given[key]) for key in ("mean", "std") if key in given}
+    if pixel_range := given.get("pixel_range", cfg.get("pixel_range")):
+        values |= {"version": VERSION, "pixel_range": tuple(pixel_range)}
     names: Any = given.get("classes", cfg.get("label_names") or ())
     if "classes" in given and len(names) != count:
         raise InputError(f"classes has {len(names):,} names, but the network's output has shape {tuple(output.shape)}")
@@ -97,7 +99,6 @@ def _describe(network: nn.Module, shape: Sequence[int], output: Tensor, given: d
 
 def to_onnx(network: nn.Module, input_shape: Sequence[int], **given: Any) -> bytes:
     """The content of `write_onnx`'s file, for its keywords."""
-    import_extra("onnxruntime")
     with private_randomness(), torch.autocast("cpu", enabled=False), exporting(network, "ONNX"):
         network, cases = _prepare(network, input_shape)
         metadata = _describe(network, input_shape, cases[0][1], {k: v for k, v in given.items() if v is not None})
@@ -118,6 +119,7 @@ def write_onnx(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     crop_pct: float | None = None,
+    pixel_range: tuple[float, float] | None = None,
 ) -> Path:
     """Writes any module as one ONNX file, with float32 `input` and `output` and a free batch size.
 
@@ -129,9 +131,11 @@ def write_onnx(
         classes: a name for each output.
         mean, std: the normalisation that the network expects, of pixels from 0 to 1.
         crop_pct: the central share of an image's shorter side that it sees. With no `pretrained_cfg`, all of it.
+        pixel_range: the values that are black and white in images deeper than 8 bits.
     """
     names = None if classes is None else list(classes)
-    return atomic_write(path, to_onnx(network, input_shape, classes=names, mean=mean, std=std, crop_pct=crop_pct))
+    given = {"classes": names, "mean": mean, "std": std, "crop_pct": crop_pct, "pixel_range": pixel_range}
+    return atomic_write(path, to_onnx(network, input_shape, **given))
 
 
 def write_exported(network: nn.Module, input_shape: Sequence[int], path: str | os.PathLike[str]) -> Path:

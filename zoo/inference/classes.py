@@ -9,10 +9,10 @@ from typing import Any
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.utils import natural_key
 
-from zoo.data.identity import some
 from zoo.errors import InputError
 from zoo.inference.saved import Saved
 from zoo.pretrained.catalog import imagenet_labels
+from zoo.util.checks import some
 
 
 def output_names(saved: Saved) -> list[str]:

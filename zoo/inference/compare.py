@@ -38,6 +38,7 @@ def _cost(model: Any) -> dict[str, int]:
 def compare(pairs: Sequence[tuple[Saved, Selection]], world: World, runtime: str, warn: Warn) -> dict[str, Any]:
     """Each model's scores on its images, and its costs. `runtime` times those that are not ONNX files."""
     warn = functools.cache(warn)  # What concerns the data is said once.
+    pairs = [(saved, images.new_to(saved, warn)) for saved, images in pairs]
     for saved, images in pairs:  # Classes that do not match are refused before any model is scored.
         images.outputs(saved, warn)
     if not all(images.same_as(pairs[0][1]) for _, images in pairs):

@@ -1,6 +1,6 @@
 """Scores a trained model on labelled images."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,37 +9,64 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from zoo.data import Batch, Split
-from zoo.data.dataset import Source, make_splits
-from zoo.data.identity import identify
-from zoo.data.load import crop_notice, open_source
+from zoo.data import Batch, Data, Split, load_data
+from zoo.data.copies import familiarity
+from zoo.data.dataset import TRAINED, Source, make_splits, whole
+from zoo.data.division import Division, Past
+from zoo.data.identity import difference, identify
+from zoo.data.load import open_divided, open_source
 from zoo.errors import InputError
 from zoo.inference.classes import match
-from zoo.inference.saved import Saved, context_for, differs, unverified
-from zoo.runs import rosters
+from zoo.inference.saved import Saved, context_for, warn_of_misfits
+from zoo.runs import rosters, seen
 from zoo.runs.accuracy import Confusion, by_class, interval, majority_warning
 from zoo.runs.checkpoints import data_identity
+from zoo.runs.folder import MODEL
 from zoo.runs.summary import Run
 from zoo.settings import Settings
 from zoo.training.context import Context
 from zoo.training.scoring import Score, score_sums
 from zoo.training.world import World
+from zoo.util.checks import some
 
 VERSION = 1
-SPLITS = ("test", "val", "train", "all")
 BATCH_SIZE = 64
 Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The images to score, which are called `name`, and how to read them. `train` is the data's training split."""
+    """The images to score, which are called `name`, and how to read them. `train` and `val` are the data's.
+
+    `run` is the folder of the run whose own splits these are. `only_new` is off where training images were asked for.
+    """
 
     source: Source
     settings: Settings
     name: str
     splits: list[Split]
     train: Split | None
+    val: Split | None
+    run: Path | None = None
+    only_new: bool = True
+    given: str | None = None  # --data
+
+    def new_to(self, saved: Saved, warn: Warn) -> "Selection":
+        """Without the images whose bytes the model was trained on."""
+        if not self.only_new or saved.place is None:
+            return self
+        own = self.run is not None and self.run == saved.run  # Its own training images are left out already.
+        known = seen.recorded(saved.place) if own else seen.of_weights(saved.place, self.given, warn)
+        splits = [replace(each, indices=each.indices[familiarity(each, known) != TRAINED]) for each in self.splits]
+        before, after = (sum(map(len, each)) for each in (self.splits, splits))
+        if not after:
+            raise InputError(
+                f"{saved.name} was trained on all {before:,} of these images, so a score on them would be too high. "
+                "Give other --data or, to score them all the same, --split all."
+            )
+        if after < before:
+            warn(f"left out {before - after:,} of {before:,} images: {saved.name} was trained on the same bytes")
+        return replace(self, splits=[each for each in splits if len(each)], only_new=False)
 
     def outputs(self, saved: Saved, warn: Warn) -> dict[int, int]:
         """The model's output for each class that has images here."""
@@ -54,79 +81,95 @@ class Selection:
         return self.source.name == other.source.name and mine == theirs
 
 
-def open_run_data(run: Run | None, data: str | None, skip_corrupt: bool) -> Source:
-    source = _open(run, data, skip_corrupt)
-    return roster.matched(source) if run and (roster := rosters.load(run.folder)) else source
+def _past(run: Run) -> Past:
+    return Past(seen.recorded(run.folder / MODEL), resumed=True, roster=rosters.load(run.folder))
 
 
-def _open(run: Run | None, data: str | None, skip_corrupt: bool) -> Source:
-    if data is not None:
-        return open_source(data, skip_corrupt)
-    if run is None:
-        raise InputError("give labelled images with --data: only a model inside its run's folder has its own")
+def _change(run: Run, past: Past, identity: dict[str, Any], warn: Warn) -> str | None:
+    """How data differs from the run's, in words. With no roster or checkpoint left, only the summary can tell."""
+    if known := past.roster.identity if past.roster else data_identity(run.folder):
+        identity = identity | {key: known.get(key) for key in ("channels", "image_size")}  # The model decides these.
+        return None if known == identity else difference(known, identity)
+    if (classes := run.summary["classes"]) != identity["classes"]:
+        return f"the run's classes are {some(map(repr, classes))}, and these {some(map(repr, identity['classes']))}"
+    split, scored = run.summary["eval_split"], run.summary["eval_images"]
+    if not scored <= (count := identity[f"{split}_images"]) <= scored + run.summary.get("skipped_files", 0):
+        return f"the run scored {scored:,} {split} images, and this has {count:,}"
+    warn(f"{run.folder} has no checkpoint left, so its data is known only by its classes and its number of images")
+    return None
+
+
+def _unopened(error: InputError) -> InputError:
+    return InputError(f"the run's own data cannot be opened. If it has moved, give --data. ({error})")
+
+
+def run_data(run: Run, cfg: Mapping[str, Any], moved_to: str | None, warn: Warn) -> Data:
+    """The data that a run trained on, in its splits, prepared as the `pretrained_cfg` of one of its models says."""
+    settings, past, (channels, _, size) = run.settings, _past(run), cfg["input_size"]
+    options = {"seed": settings.seed, "skip_corrupt": settings.skip_corrupt, "channels": channels, "past": past}
     try:
-        return open_source(run.settings.data or "sample", skip_corrupt)
+        data = load_data(moved_to or settings.data, image_size=size, search=run.searched, **options)
     except InputError as error:
-        raise InputError(f"the run's own data cannot be opened. If it has moved, give --data. ({error})") from None
+        raise error if moved_to else _unopened(error) from None
+    if change := _change(run, past, data.identity, warn):
+        raise InputError(f"{data.name} is not the data that the search ran on: {change}. Give that data as --data.")
+    return replace(data, mean=tuple(cfg["mean"]), std=tuple(cfg["std"]), pixel_range=cfg.get("pixel_range"))
 
 
-def _is_own(run: Run, source: Source, given: bool, warn: Warn) -> bool:
-    if source.divide:  # The run's roster has vouched for it.
-        return True
-    known = data_identity(run.folder)
-    shape = [(known or {}).get(key, 0) for key in ("channels", "image_size")]  # The model decides these, not the data.
+def _run_division(run: Run, data: str | None, skip_corrupt: bool, warn: Warn) -> Division | None:
+    """The run's own splits. None if --data is other data."""
+    past = _past(run)
     try:
-        splits = make_splits(source, run.settings.seed, run.searched) if len(source.train.labels) else None
-    except InputError:
-        splits = None
-    change = differs(run, identify(source, splits, *shape), known) if splits else "it is too small to train on"
-    if change and not given:
-        raise InputError(f"{source.name} has changed since the run: {change}. To score it anyway, give it as --data.")
-    if change and splits and source.name == run.summary["data"]:
-        warn(f"{source.name} is not as the run had it ({change}), so some images scored may have been trained on")
-    if not change and known is None:
-        warn(unverified(run))
-    return not change
-
-
-def _choose(source: Source, name: str | None, seed: int | None, search: bool) -> tuple[str, list[Split], Split | None]:
-    """With a `seed`, the splits are those of a run with that seed. With none, they are the data's own."""
-    stores = {"test": source.test, "val": source.val, "train": source.train}
-    splits = {k: Split(k, s, np.arange(len(s.labels))) for k, s in stores.items() if s and len(s.labels)}
-    if name == "all" or (name is None and seed is None and list(splits) == ["train"]):
-        return "all", list(splits.values()), splits.get("train")
-    if seed is not None and "train" in splits:
-        splits = make_splits(source, seed, search)
-    name = name or next(each for each in SPLITS if each in splits)
-    if name not in splits:
-        held = " --seed holds one out, as training with that seed did." * (name == "val" and "train" in splits)
-        raise InputError(f"{source.name} has no {name} split, only {', '.join(sorted(splits))}.{held}")
-    return name, [splits[name]], splits.get("train")
+        found = open_divided(data or run.settings.data, run.settings.seed, run.searched, skip_corrupt, past)
+    except InputError as error:
+        if data is None:
+            raise _unopened(error) from None
+        return None
+    change = None if found.roster else _change(run, past, identify(found.source, found.drawn, 0, 0), warn)
+    if change and data is None:
+        raise InputError(f"{found.source.name} has changed since the run: {change}. To score it, give it as --data.")
+    return None if change else found
 
 
 def select(
-    folder: Path | None, flags: dict[str, Any], split: str | None, warn: Warn, hold_out: bool = False
+    folder: Path | None, flags: dict[str, Any], name: str | None, warn: Warn, hold_out: bool = False
 ) -> Selection:
-    """The images of the run in `folder`, or of --data. `flags` are checked settings: data, seed, skip_corrupt and
-    batch_size. With `hold_out`, data that has only training images is split, as training would split it.
+    """The split `name` of the run in `folder`, or of --data. `flags` are checked settings: data, seed, skip_corrupt
+    and batch_size. With `hold_out`, data that has no val images gets some, as in training.
     """
-    run = Run.open(folder) if folder else None
+    run, data = Run.open(folder) if folder else None, flags.get("data")
+    if run is None and data is None:
+        raise InputError("give labelled images with --data: only a model inside its run's folder has its own")
     skip_corrupt = flags.get("skip_corrupt") or bool(run and run.settings.skip_corrupt)
-    source = open_run_data(run, flags.get("data"), skip_corrupt)
-    for note in source.notes if flags.get("data", run and run.settings.data) not in (None, "sample") else ():
-        warn(note)
-    seed: int | None
-    if run and _is_own(run, source, "data" in flags, warn):
-        settings, seed, search = replace(run.settings, skip_corrupt=skip_corrupt), run.settings.seed, run.searched
-        if flags.get("seed", seed) != seed:
-            warn(f"the run's seed was {seed}, so the images that --seed {flags['seed']} holds out were trained on")
+    division = _run_division(run, data, skip_corrupt, warn) if run else None
+    source = division.source if division else open_source(str(data), skip_corrupt)
+    stores = {"test": source.test, "val": source.val, "train": source.train}
+    splits = as_stored = {key: whole(key, store) for key, store in stores.items() if store and len(store.labels)}
+    seed, notes = flags.get("seed", 0 if hold_out else None), source.notes
+    if own := run and division and flags.get("seed", run.settings.seed) == run.settings.seed:
+        assert run and division
+        settings, splits, notes = run.settings, division.splits, (*notes, *division.notes)
     else:
-        batch_size = run.settings.batch_size // run.settings.accumulate if run else BATCH_SIZE
-        settings = Settings(batch_size=batch_size, amp="off", skip_corrupt=flags.get("skip_corrupt", False))
-        seed, search = 0 if hold_out and source.val is None and source.test is None else None, False
+        settings = Settings(
+            batch_size=run.settings.batch_size // run.settings.accumulate if run else BATCH_SIZE, amp="off"
+        )
+        splits = make_splits(source, seed, False) if seed is not None and "train" in splits else splits
+    for note in notes if (data or (run and run.settings.data)) not in (None, "sample") else ():
+        warn(note)
+    settings = replace(settings, skip_corrupt=skip_corrupt)
     if "batch_size" in flags:
         settings = replace(settings, batch_size=flags["batch_size"], accumulate=1)
-    return Selection(source, settings, *_choose(source, split, flags.get("seed", seed), search))
+    only_new, name = (
+        name not in ("train", "all"),
+        name or next((key for key in ("test", "val") if key in splits), "all"),
+    )
+    if name != "all" and name not in splits:
+        held = " --seed holds one out, as training with that seed did." * (name == "val" and "train" in splits)
+        raise InputError(f"{source.name} has no {name} split, only {', '.join(sorted(splits))}.{held}")
+    chosen = list(as_stored.values()) if name == "all" else [splits[name]]
+    return Selection(
+        source, settings, name, chosen, splits.get("train"), splits.get("val"), folder if own else None, only_new, data
+    )
 
 
 def _batches(context: Context, splits: Sequence[Split]) -> Iterator[Batch]:
@@ -138,12 +181,12 @@ def _batches(context: Context, splits: Sequence[Split]) -> Iterator[Batch]:
 
 def evaluate(saved: Saved, images: Selection, world: World, warn: Warn) -> dict[str, Any]:
     """What `zoo evaluate --json` prints."""
+    images = images.new_to(saved, warn)
     source, first, places = images.source, images.splits[0], images.outputs(saved, warn)
     outputs = torch.zeros(len(source.classes), dtype=torch.int64)
     outputs[list(places)] = torch.tensor(list(places.values()))
     context, confusion = context_for(saved.model, images.settings, world, first), Confusion()
-    if notice := crop_notice(first.store, context.data.framing):
-        warn(notice)
+    warn_of_misfits(context.data, warn)
     sums = score_sums(context, saved.model, _batches(context, images.splits), outputs.to(world.device), confusion)
     score = Score.of(sums, first)
     if skipped := sorted(context.corrupt):

@@ -15,11 +15,10 @@ import torch
 from zoo.data import Split
 from zoo.data.decode import CorruptImage, is_image_name, read_image
 from zoo.data.listing import walk
-from zoo.data.load import crop_notice
 from zoo.data.stores import FileStore, Names, file_size
 from zoo.errors import InputError
 from zoo.inference.classes import output_names
-from zoo.inference.saved import Saved, context_for
+from zoo.inference.saved import Saved, context_for, warn_of_misfits
 from zoo.settings import Settings
 from zoo.training.context import Context
 from zoo.training.world import World
@@ -81,8 +80,7 @@ def predict(saved: Saved, store: FileStore, world: World, top: int, batch_size: 
     """One for each file, in order."""
     split, names = Split("given", store, store.labels), output_names(saved)
     context = context_for(saved.model, Settings(batch_size=batch_size, skip_corrupt=True), world, split)
-    if notice := crop_notice(store, context.data.framing):
-        warn(notice)
+    warn_of_misfits(context.data, warn)
     first = 0
     for batch in context.scoring(split):
         found = {}

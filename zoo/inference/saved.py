@@ -1,6 +1,7 @@
 """A trained model as a command is given it, the run's data, and the way to show the model images."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,20 @@ import torch
 
 from zoo.data import Data, Split
 from zoo.data.augment import Framing
-from zoo.data.identity import difference, some
+from zoo.data.identity import difference
+from zoo.data.probing import crop_notice, depth_notice
 from zoo.deploy.runtime import OnnxModel
 from zoo.errors import InputError
 from zoo.factory import create_model
 from zoo.models.searchable import Searchable
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.registry import REGISTRY
-from zoo.runs.folder import MODEL, is_run, run_around
+from zoo.runs.folder import MODEL, is_finished, is_run, run_around
 from zoo.runs.summary import Run
 from zoo.settings import Settings
 from zoo.training.context import Context
 from zoo.training.world import World
+from zoo.util.checks import some
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,11 @@ def open_classifier(name: str, pretrained: bool) -> Saved:
 
 def check_classifier(saved: Saved) -> Saved:
     name = saved.name
+    if saved.run and is_finished(saved.run) and Run.open(saved.run).summary.get("own_data"):
+        raise InputError(
+            f"{name} was trained on a data set of your own code's, so only that code can prepare its inputs. "
+            "Score it in Python, as the `model` of zoo.search's result."
+        )
     if not saved.trained:
         raise InputError(f"{name} has no trained weights. Give a run or a saved folder, or a name with --pretrained.")
     if not saved.model.num_classes:
@@ -114,9 +122,18 @@ def context_for(model: Any, settings: Settings, world: World, split: Split) -> C
         test=None,
         skip_corrupt=settings.skip_corrupt,
         framing=Framing.of_config(cfg, height, width),
+        pixel_range=cfg.get("pixel_range"),
     )
     model.to(world.device, memory_format=torch.channels_last)
     return Context(settings, world, data)
+
+
+def warn_of_misfits(data: Data, warn: Callable[[str], None]) -> None:
+    """Says where a model's crop, or its range of values, would lose most of these images."""
+    for notice in filter(
+        None, (crop_notice(data.val.store, data.framing), depth_notice(data.val.store, data.pixel_range))
+    ):
+        warn(notice)
 
 
 def differs(run: Run, identity: dict[str, Any], known: dict[str, Any] | None) -> str | None:

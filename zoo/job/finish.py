@@ -10,6 +10,7 @@ from zoo.models.searchable import Searchable
 from zoo.nas.pricing import checks_budget, overrun, timed
 from zoo.nas.strategies import STRATEGIES
 from zoo.report import write_report
+from zoo.runs import seen
 from zoo.runs.accuracy import by_class, commonest_mistakes, majority_warning, recall_line
 from zoo.runs.checkpoints import Checkpoint
 from zoo.runs.folder import MODEL
@@ -34,8 +35,8 @@ class Result:
 
 def announce(console: Console, context: Context, model: nn.Module, folder: Path, saved: Checkpoint | None) -> None:
     data, world = context.data, context.world
-    sizes = ", ".join(f"{len(split):,} {split.name}" for split in (data.train, data.arch, data.val, data.test) if split)
-    console.say(f"Data: {data.name}, {len(data.classes)} classes, {data.image_size} px; {sizes} images.")
+    for line in data.describe():
+        console.say(line)
     ranks = f"{world.size} ranks over {'NCCL' if world.backend == 'nccl' else world.backend}"
     console.say(f"Run: {folder}, {ranks if world.size > 1 else 'one process'} on {world.device.type}.")
     if world.shares_gpus:
@@ -103,6 +104,7 @@ def finish(
         validation = Score(*progress.best["score"])
         final, confusion = score_by_class(context, network, data.val if data.test is None else data.test)
         corrupt = sorted(set().union(*world.gather(context.corrupt)))
+        shares = world.gather(seen.share_of(data, world.rank, world.size))
         figures = {
             "version": VERSION,
             "model": type(network).__name__ if context.own_model else context.settings.model,
@@ -124,6 +126,7 @@ def finish(
             "skipped_steps": progress.skipped_steps,
             "skipped_files": len(corrupt),
             "skipped_file_names": corrupt[:1000],
+            "left_out_copies": data.left_out,
             "world_size": world.size,
             "resumed_from_step": first_step,
             "seconds": round(loop.seconds(), 1),
@@ -136,6 +139,7 @@ def finish(
                         path.unlink()
                     console.warn(f"removed {path}, which held the earlier weights. zoo export writes it again.")
             save_trained(context, network, folder / MODEL)
+            seen.save(folder / MODEL, shares)
             everything = figures | (_search_summary(context, model, network, progress.found) if progress.found else {})
             write_report(folder, everything)
             write_summary(folder, everything)

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from zoo.data import Augment, Data, check_unchanged, load_data, steps_per_epoch
-from zoo.data.roster import Roster
 from zoo.elastic import Elastic, make_elastic
 from zoo.errors import InputError, naming
 from zoo.factory import create_model
@@ -24,8 +23,7 @@ from zoo.nas.custom import Custom
 from zoo.nas.strategies import STRATEGIES, default_estimator
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.sources import resolve
-from zoo.runs import rosters
-from zoo.runs.folder import run_around
+from zoo.runs import seen
 from zoo.runs.metrics import require_tensorboard
 from zoo.settings import OPTIONS, Settings, fill, flag
 from zoo.training.optimizing import make_optimizer
@@ -93,13 +91,10 @@ def kind_of(settings: Settings, console: Console, own_model: bool) -> Kind:
 
 
 def open_data(
-    settings: Settings, kind: Kind, world: World, folder: Path, saved: dict[str, Any] | None
-) -> tuple[Data, Roster | None]:
-    """Collective. Each rank reads its own machine's copy, which must be the same as rank 0's.
-
-    After an unreadable image the data may have changed. A roster then divides it, and is returned: the run's own, or
-    that of the run which trained the model.
-    """
+    settings: Settings, kind: Kind, world: World, folder: Path, saved: dict[str, Any] | None, console: Console
+) -> Data:
+    """Collective. Each rank reads its own machine's copy, which must be the same as rank 0's."""
+    past = world.broadcast_from_rank0(lambda: seen.past_of(settings, folder, saved, console.warn))
     with world.raise_on_all_ranks():
         data = load_data(
             settings.data,
@@ -107,23 +102,16 @@ def open_data(
             seed=settings.seed,
             search=kind.searches,
             skip_corrupt=settings.skip_corrupt,
+            past=past,
         )
-    first = world.broadcast_from_rank0(lambda: data.identity)
+    first = world.broadcast_from_rank0(lambda: data.identity_now)
     with world.raise_on_all_ranks():
-        if data.identity != first:
-            keys = ", ".join(key for key in first if first[key] != data.identity[key])
+        if data.identity_now != first:
+            keys = ", ".join(key for key in first if first[key] != data.identity_now[key])
             raise InputError(f"rank {world.rank}'s copy of {data.name} differs from rank 0's, in its {keys}")
-    run = folder if saved else run_around(Path(settings.model).expanduser())
-    skipped = next(iter(saved["corrupt"]), None) if saved else None
-    roster = world.broadcast_from_rank0(lambda: run and rosters.load(run, skipped))
-    with world.raise_on_all_ranks():
-        if roster and (divided := (roster.restored if saved else roster.divided)(data, settings.seed)):
-            data = divided
-        else:
-            roster = None
         if saved:
             check_unchanged(saved["data"], data)
-    return data, roster
+    return data
 
 
 def build_model(settings: Settings, kind: Kind, data: Data) -> tuple[Any, Settings]:

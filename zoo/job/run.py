@@ -12,7 +12,6 @@ from torch import nn
 
 from zoo.data import Data, steps_per_epoch
 from zoo.data.decode import CorruptImage
-from zoo.data.roster import Roster
 from zoo.errors import InputError
 from zoo.job import finish, prepare
 from zoo.job.defaults import for_kind, make_phases, with_defaults
@@ -22,7 +21,7 @@ from zoo.job.teaching import named_teacher
 from zoo.nas import pricing
 from zoo.nas.custom import Custom
 from zoo.runs import checkpoints, config, rosters
-from zoo.runs.folder import ROSTER, claim
+from zoo.runs.folder import claim
 from zoo.runs.summary import summary_at
 from zoo.settings import Settings
 from zoo.training import advice
@@ -47,7 +46,7 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
             stack.enter_context(_noting_unreadable(folder))
         world.use(settings.device)
         world.on_rank0(lambda: prepare.check_settings(settings, world))
-        context, model, roster = _set_up(world, settings, kind, own_model, folder, saved, console)
+        context, model = _set_up(world, settings, kind, own_model, folder, saved, console)
         settings, data = context.settings, context.data
         phases = make_phases(settings, model, context.per_epoch)
         if saved:
@@ -56,7 +55,7 @@ def run_job(world: World, flags: dict[str, Any], own_model: nn.Module | None = N
         finish.announce(console, context, model, folder, saved)
 
         stack.enter_context(deferred_stops())
-        world.on_rank0(lambda: _write_inputs(context, model, roster, phases[-1], folder, saved, console))
+        world.on_rank0(lambda: _write_inputs(context, model, phases[-1], folder, saved, console))
         constants = {
             "settings": config.stored(settings),
             "data": data.identity,
@@ -115,7 +114,7 @@ def _advising_on_memory(context: Context, model: nn.Module, folder: Path, loop: 
 
 
 def _write_inputs(
-    context: Context, model: nn.Module, roster: Roster | None, last: Phase, folder: Path, saved: Saved, console: Console
+    context: Context, model: nn.Module, last: Phase, folder: Path, saved: Saved, console: Console
 ) -> None:
     """Leaves a finished run as it is: its config must go on describing its result."""
     settings = context.settings
@@ -127,8 +126,7 @@ def _write_inputs(
     if settings.resume and not saved:
         console.warn(f"{folder} has no checkpoint to resume, so the run starts from step 0")
     config.write_inputs(folder, settings, getattr(model, "latency_table", None))
-    if not (saved and (folder / ROSTER).exists()) and (roster := Roster.of(context.data, roster)):
-        rosters.save(folder, roster)
+    rosters.record(folder, context.data)
 
 
 def _set_up(
@@ -139,8 +137,8 @@ def _set_up(
     folder: Path,
     saved: Saved,
     console: Console,
-) -> tuple[Context, Any, Roster | None]:
-    data, roster = prepare.open_data(settings, kind, world, folder, saved)
+) -> tuple[Context, Any]:
+    data = prepare.open_data(settings, kind, world, folder, saved, console)
     if data.notice:
         console.say(data.notice)
     if kind.trained and kind.trained_size and kind.trained_size >= 2 * data.image_size:
@@ -177,7 +175,7 @@ def _set_up(
         pricing.set_budget(model, settings)
     corrupt = set(saved["corrupt"] if saved else ())
     context = Context(settings, world, scaled_for(model), corrupt, own_model is not None, _placed(teacher, world))
-    return context, _placed(model, world), roster
+    return context, _placed(model, world)
 
 
 def _placed(model: Any, world: World) -> Any:

@@ -12,13 +12,16 @@ from zoo.errors import InputError
 from zoo.models.published import IMAGENET_MEAN, IMAGENET_STD, per_channel
 from zoo.models.timm_terms import from_timm_terms, to_timm_terms
 from zoo.util.checks import MAX_CLASSES, MAX_IMAGE_SIZE, MAX_IN_CHANS, short_repr
-from zoo.util.schema import ONE_OR_MORE, Float, Int, Rate, Schema, check_version, entries, validate, within
+from zoo.util.schema import ONE_OR_MORE, Float, Int, Range, Rate, Schema, check_version, entries, validate, within
 
-VERSION = 1
+VERSION = 2  # Added pixel_range. A model without one is still written as version 1, which every release reads.
 CONFIG_NAME = "config.json"
 WEIGHTS_NAME = "model.safetensors"
-_OWN_FIELDS = {"version", "weights", "stochastic_depth", "reset_pool", "elastic"}
-DATA_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "test_input_size", "test_crop_pct")
+_OWN_FIELDS = {"version", "weights", "stochastic_depth", "reset_pool", "elastic", "pixel_range"}
+DATA_KEYS = (
+    *("input_size", "mean", "std", "pixel_range", "interpolation", "crop_pct", "crop_mode"),
+    *("test_input_size", "test_crop_pct"),
+)
 
 Channels = Annotated[Int, within(1, MAX_IN_CHANS)]
 Classes = Annotated[Int, within(0, MAX_CLASSES)]
@@ -86,6 +89,7 @@ class _File(Schema):
     pretrained_cfg: _PretrainedCfg
     label_names: Annotated[list[str], Field(fail_fast=True), BeforeValidator(_by_index)] | None = None
     model_args: _ModelArgs = Field(default_factory=_ModelArgs)
+    pixel_range: Range | None = None  # Not in pretrained_cfg, where timm would refuse it.
     stochastic_depth: Rate | None = None
     block_drop_rates: Annotated[list[Rate], Field(fail_fast=True)] | None = None
     per_sample: StrictBool = False
@@ -139,6 +143,8 @@ def parse_config(values: dict[str, Any]) -> Config:
         raise InputError(f"label_names must have {file.num_classes:,} entries, not {len(file.label_names):,}")
     if file.label_names:
         cfg["label_names"] = file.label_names
+    if file.pixel_range:
+        cfg["pixel_range"] = file.pixel_range
     for key, value in (("num_classes", file.num_classes), ("in_chans", channels)):
         if (given := args.pop(key, value)) != value:
             raise InputError(f"model_args.{key} must be {value}, not {given}")
@@ -153,7 +159,7 @@ def format_config(config: Config) -> str:
     cfg, (args, stochastic_depth) = dict(config.pretrained_cfg), to_timm_terms(config.options)
     per_sample = args.pop("per_sample", None) or None
     values = {
-        "version": VERSION,
+        "version": VERSION if cfg.get("pixel_range") else 1,
         "architecture": config.architecture,
         "num_classes": config.num_classes,
         "model_args": dict(sorted(args.items())),
@@ -162,6 +168,7 @@ def format_config(config: Config) -> str:
         "reset_pool": config.reset_pool,
         "elastic": config.elastic,
         "label_names": cfg.pop("label_names", None),
+        "pixel_range": cfg.pop("pixel_range", None),
         "pretrained_cfg": dict(sorted(cfg.items())),
         "weights": {"file": config.weights, "sha256": config.weights_hash and config.weights_hash.partition(":")[2]},
     }

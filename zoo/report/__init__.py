@@ -14,7 +14,7 @@ from zoo.report.network import diagram, gates
 from zoo.report.style import STYLE
 from zoo.runs.accuracy import balanced_interval, majority_warning
 from zoo.runs.folder import METRICS, MODEL, REPORT
-from zoo.runs.summary import Summary, cost, is_search
+from zoo.runs.summary import Summary, cost, is_search, model_name
 from zoo.util.files import atomic_write
 
 __all__ = ["write_report"]
@@ -82,7 +82,7 @@ def write_report(folder: str | os.PathLike[str], summary: Summary) -> Path:
     """From the summary, and the folder's metrics.jsonl and front.json where it has them."""
     folder = Path(folder)
     history = History(folder / METRICS)
-    title = f"{summary['model']} on {summary['data']}"
+    title = f"{model_name(summary['model'])} on {summary['data']}"
     kind = "Search" if is_search(summary) else "Training run"
     body = tag(
         "main",

@@ -2,6 +2,8 @@
 
 import json
 import operator
+import os
+import re
 import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,9 +13,10 @@ from pydantic import Field
 
 from zoo.errors import InputError, naming
 from zoo.runs import config
-from zoo.runs.folder import CONFIG, MODEL, SUMMARY
+from zoo.runs.folder import CONFIG, MODEL, SUMMARY, run_around
 from zoo.settings import Settings
 from zoo.util.checks import MAX_CLASSES
+from zoo.util.download import is_url
 from zoo.util.files import atomic_write
 from zoo.util.schema import Amount, Count, Float, Int, Schema, check_version, entries, validate, within
 from zoo.util.text import parse_json, read_text
@@ -37,9 +40,37 @@ def cost_key(name: str, unit: str) -> str:
     return f"{name}_{'ms' if unit == 'ms' else 'macs'}"
 
 
+def model_name(name: str) -> str:
+    """A saved model by the end of its path, and a URL without a password or a token."""
+    if is_url(name):
+        return re.sub(r"//[^/]*@", "//", re.split("[?#]", name)[0], count=1)
+    if name.startswith(("timm/", "hf-hub:", "hf_hub:")) or "/" not in name:
+        return name
+    path = Path(os.path.expanduser(name.removeprefix("local-dir:")))
+    if not (path.is_absolute() or ".." in path.parts or name.startswith("local-dir:")):
+        return name
+    run = run_around(path)
+    return path.name if run is None else Path(os.path.abspath(path)).relative_to(run.parent).as_posix()
+
+
+def _file_name(path: str, data: str) -> str:
+    """An image from its data's folder on. `data` is that folder, or a table or a pattern in it."""
+    root = data if os.path.isdir(data) else os.path.dirname(re.split(r"[*?\[{]", data)[0])
+    return os.path.relpath(path, root) if root and path.startswith(root + os.sep) else os.path.basename(path)
+
+
+def shareable(run: Path, summary: Summary) -> Summary:
+    """Without this machine's paths, which hold the user's name: people pass summaries and reports on."""
+    names: Summary = {"model": model_name(summary["model"])}
+    if any(map(os.path.isabs, skipped := summary.get("skipped_file_names", ()))):
+        data = config.open_config(run / CONFIG).data or ""
+        names["skipped_file_names"] = [_file_name(path, data) for path in skipped]
+    return summary | names
+
+
 def write_summary(run: Path, summary: Summary) -> None:
     """To be written last: it marks the run finished."""
-    atomic_write(run / SUMMARY, json.dumps(summary, indent=2) + "\n")
+    atomic_write(run / SUMMARY, json.dumps(shareable(run, summary), indent=2) + "\n")
 
 
 def summary_at(run: Path, step: int) -> Summary | None:
@@ -58,14 +89,25 @@ class _Trained(Schema):
     data: str
     eval_split: Literal["val", "test"]
     world_size: Annotated[Int, within(1, 10**6)]
-    classes: Annotated[list[Any], entries(1, MAX_CLASSES)]
-    accuracy: Amount
-    val_accuracy: Amount
+    classes: Annotated[list[Any], entries(0, MAX_CLASSES)]
     eval_images: Count
     parameters: Count
     steps: Count
     best_step: Count
     seconds: Amount
+
+
+class _Accuracy(Schema):
+    accuracy: Amount
+    val_accuracy: Amount
+
+
+class _OwnMetric(Schema):
+    """What a run with the user's own metric has instead."""
+
+    metric: str
+    score: Float
+    val_score: Float
 
 
 class _ByClass(Schema):
@@ -88,7 +130,8 @@ class _Searched(_Trained):
 
 def _check_summary(summary: Summary) -> None:
     check_version(summary.get("version"), VERSION)
-    if summary.keys() & _ByClass.model_fields.keys():
+    validate(_OwnMetric if summary.get("accuracy") is None and "metric" in summary else _Accuracy, summary)
+    if any(summary.get(key) is not None for key in _ByClass.model_fields.keys() - {"val_images"}):
         classes = validate(_ByClass, summary)
         if classes.recall.keys() != classes.class_images.keys():
             raise InputError("recall and class_images must name the same classes")

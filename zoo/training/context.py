@@ -14,7 +14,6 @@ from torch import Tensor
 
 import router
 from zoo.data import Augment, Batch, Data, Split, eval_batches, steps_per_epoch, to_device, train_batches
-from zoo.data.augment import centre_share
 from zoo.save import save_model
 from zoo.settings import Settings
 from zoo.training.teacher import Teacher
@@ -98,15 +97,7 @@ class Context:
 
 def record_data(model: Any, data: Data) -> None:
     """Puts the labels and the preprocessing of training into the model's `pretrained_cfg`, where exports find them."""
-    model.pretrained_cfg = getattr(model, "pretrained_cfg", {}) | {
-        "label_names": list(data.classes),
-        "input_size": (data.channels, data.image_size, data.image_size),
-        "mean": data.mean,
-        "std": data.std,
-        "crop_pct": centre_share(data.image_size),
-        "crop_mode": "center",
-        "interpolation": "bilinear",
-    }
+    model.pretrained_cfg = getattr(model, "pretrained_cfg", {}) | data.preprocessing()
 
 
 def save_trained(context: Context, model: Any, folder: Path) -> None:

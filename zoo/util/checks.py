@@ -66,3 +66,9 @@ def survivals(drop_rate: float, blocks: int) -> list[float]:
     """The paper's linear rule: block l of L, from 1, survives with probability 1 - drop_rate * l / L."""
     drop_rate = check_rate("drop_rate", drop_rate)
     return [1 - drop_rate * block / blocks for block in range(1, blocks + 1)]
+
+
+def some(items: Iterable[str], limit: int = 5) -> str:
+    """The first few, and how many more there are."""
+    listed = list(items)
+    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")

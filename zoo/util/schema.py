@@ -4,7 +4,16 @@ from dataclasses import fields
 from functools import cache
 from typing import Annotated, Any, TypeVar, get_type_hints
 
-from pydantic import BaseModel, BeforeValidator, Field, Strict, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    Strict,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from zoo.errors import InputError
 from zoo.util.checks import short_repr, suggest
@@ -22,12 +31,19 @@ def entries(low: int, high: int) -> Any:
     return Field(min_length=low, max_length=high)
 
 
+def _rising(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] >= ends[1]:
+        raise ValueError(f"must go from a lower value to a higher, not {ends}")
+    return ends
+
+
 # Neither takes text or a truth value. 3.0 is an integer, because some JSON writers know only floats.
 Int = Annotated[int, Strict(), BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)]
 Float = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Rate = Annotated[Float, Field(ge=0, lt=1)]
 Count = Annotated[Int, within(0, 10**15)]
 Amount = Annotated[Float, within(0, 1e15)]
+Range = Annotated[tuple[Float, Float], AfterValidator(_rising)]
 # For a list that may be given as its one entry.
 ONE_OR_MORE = BeforeValidator(lambda x: x if isinstance(x, list | tuple) else [x])
 

@@ -16,11 +16,14 @@ MAX_TITLE_ROWS = 100
 
 
 class Sheet(NamedTuple):
-    """A table: the `heading` of each column, and each row that is not empty, after its line number."""
+    """A table: the `heading` of each column, each row that is not empty after its line number, and the header's
+    cells as they were written.
+    """
 
     delimiter: str
     header: list[str]
     rows: list[tuple[int, list[str]]]
+    titles: list[str]
 
 
 def trim(cell: str) -> str:
@@ -49,7 +52,8 @@ def parse_sheet(text: str, is_header: Callable[[list[str]], bool]) -> Sheet | No
             if is_header(header := [heading(cell) for cell in cells[:1000]]):
                 reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
                 try:
-                    return Sheet(delimiter, header, [(number + reader.line_num, row) for row in reader if any(row)])
+                    rows = [(number + reader.line_num, row) for row in reader if any(row)]
+                    return Sheet(delimiter, header, rows, cells[:1000])
                 except csv.Error as error:
                     raise InputError(f"line {number + reader.line_num} is not CSV: {one_line(error)}") from None
     return None
