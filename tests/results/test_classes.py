@@ -165,3 +165,14 @@ def test_a_damaged_recall_is_named_before_any_work(tmp_path, capsys):
     )
     assert command("export", run) == 2
     assert "summary.json: recall must" in capsys.readouterr().err
+
+
+def test_a_run_with_its_own_metric_reports_that_and_is_not_scored_by_the_commands(tmp_path, capsys):
+    run = shutil.copytree(FINISHED, tmp_path / "run")
+    own = {"accuracy": None, "val_accuracy": None, "classes": [], "metric": "dice", "score": -0.25, "val_score": -0.5}
+    (run / "summary.json").write_text(json.dumps(found := summary(run) | own | {"own_data": True}))
+    (run / "front.json").unlink()
+    text = Page(write_report(run, found)).text
+    assert "dice\n-0.25" in text and "Accuracy" not in text
+    assert command("evaluate", run) == 2
+    assert "Score it in Python" in capsys.readouterr().err

@@ -6,15 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from zoo.report.markup import finite
-
 Point = tuple[float, float]
 _KEYS = (
     *("loss", "lr", "expected_cost", "arch_loss", "arch_accuracy", "reward"),
-    *("val_accuracy", "val_loss", "ema_accuracy", "ema_loss"),
+    *("val_accuracy", "val_loss", "ema_accuracy", "ema_loss", "val_metric", "ema_metric"),
 )
 _MOST_POINTS = 160
 _MOST_SNAPSHOTS = 96
+
+
+def finite(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e100
 
 
 class Curve:
@@ -46,7 +48,7 @@ class History:
         self._snapshots: list[tuple[int, list[Any]]] = []
         self._newest: list[tuple[int, list[Any]]] = []
         self._seen, self._stride = 0, 1
-        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+        with suppress(OSError), path.open("rb") as file:
             for line in file:
                 try:
                     row = json.loads(line)
