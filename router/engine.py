@@ -55,6 +55,7 @@ class Forward:
     drawn_at: tuple[int, int] | None = None  # The seed and step, if it advanced the stream.
     taken: WeakList[BaseGate] = field(default_factory=WeakList)
     entered: set[int] = field(default_factory=set)  # The modules at which it came in, by id.
+    recorded: bool = False  # Whether a tracer or a CUDA graph is recording it.
     needs_proxies: bool = False  # Whether a reentrant checkpoint's recompute will use the logits.
     proxies: dict[int, Tensor] = field(default_factory=dict)  # What a backend has it use instead, by gate.
 

@@ -9,7 +9,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .torch_internals import after_backward
 
@@ -30,13 +30,15 @@ def groups_of(units: Iterable[Any]) -> list[Any]:
     return [group for each in groups for group in each if group is not None]
 
 
-def owners(groups: Iterable[Any]) -> set[nn.Module]:
-    """The modules whose own parameters are sharded. During a forward these look like any others."""
-    return {parameter._module_info.module for group in groups for parameter in group.fsdp_params}
+def shards(groups: Iterable[Any], tensor: Tensor) -> bool:
+    """Whether FSDP manages this parameter. During a forward it looks like any other."""
+    gathered = (getattr(parameter, "_unsharded_param", None) for group in groups for parameter in group.fsdp_params)
+    return hasattr(tensor, "placements") or any(tensor is each for each in gathered)
 
 
 def defers_all_reduce(group: Any) -> bool:
-    return group._is_hsdp and group.reduce_grads and not group.all_reduce_grads
+    is_hybrid = None not in (group.mesh_info.shard_mesh_dim, group.mesh_info.replicate_mesh_dim)
+    return is_hybrid and group.reduce_grads and not group.all_reduce_grads
 
 
 def allow_idle_while_accumulating(group: Any) -> None:

@@ -32,6 +32,10 @@ class BaseGate(nn.Module):
         """The probability of each branch, for a gate that does not learn."""
         raise TypeError(f"{type(self).__name__} has no fixed probabilities")
 
+    def draw(self, uniform: float) -> int:
+        """The branch for a random number from 0 to 1, for a gate that does not learn."""
+        raise TypeError(f"{type(self).__name__} has no fixed probabilities")
+
     def likeliest(self) -> int:
         """The branch taken in eval mode."""
         raise TypeError(f"{type(self).__name__} has no eval mode")

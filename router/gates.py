@@ -15,6 +15,7 @@ from .estimators import keep_inputs, with_gate_gradient
 from .gate_base import BaseChoice, BaseGate, Part
 from .references import Ref
 from .scope import Scope
+from .stream import pick
 
 T = TypeVar("T")
 
@@ -43,6 +44,9 @@ class _KeepOrDrop(BaseGate):
 
     def probabilities(self) -> list[float]:
         return [1 - self._survival, self._survival]
+
+    def draw(self, uniform: float) -> int:
+        return int(uniform >= 1 - self._survival)
 
     def likeliest(self) -> int:
         return 1
@@ -166,6 +170,9 @@ class Value(BaseGate, Generic[T]):
 
     def probabilities(self) -> list[float]:
         return list(self.odds or [1 / len(self.values)] * len(self.values))
+
+    def draw(self, uniform: float) -> int:
+        return pick(self.probabilities(), uniform)
 
     def by_size(self) -> list[int]:
         keys = [tuple(value) if isinstance(value, tuple | list) else (value,) for value in self.values]

@@ -20,7 +20,7 @@ def sample(engine: Engine, generator: random.Random, fixed: Mapping[int, int] = 
         if index in fixed or gate is None:
             route.append(fixed.get(index, 0))
         else:
-            route.append(pick(learnt.get(index) or gate.probabilities(), uniform))
+            route.append(pick(learnt[index], uniform) if index in learnt else gate.draw(uniform))
     return route
 
 

@@ -65,7 +65,7 @@ class Scope(Frame):
             return None
         thread.read.add(id(gate))
         route = [thread.mode.replayed.get(index, branch) for index, branch in enumerate(route)]
-        return Forward(thread.mode, False, True, LOCAL, route)
+        return Forward(thread.mode, False, True, LOCAL, route, recorded=internals.is_recording())
 
     def _forward_of_another_thread(self, engine: Engine) -> Forward | None:
         """A forward may hand parts of the model to other threads, where gradients are on by default."""
@@ -118,6 +118,7 @@ class Scope(Frame):
             forward.entered |= self.thread.read  # They may have been this forward's first parts.
         self.thread.whole, self.thread.read = forward if self.method else None, set()
         forward.entered.add(id(self.module))
+        forward.recorded = internals.is_recording()
         self.forward, self.outermost = forward, True
         if grad:
             engine.trained_logits = mode.trains_logits
@@ -171,11 +172,12 @@ class Scope(Frame):
                 raise RuntimeError(f"this {type(gate).__name__} has no router: call router.attach(model) first")
             return gate.likeliest()
         forward, self.inputs = self.forward, inputs
-        if gate.training and self.engine.gates[gate.index] is not gate:
-            raise RuntimeError(_COPIED.format(f"a second {gate.path!r}"))
-        drawn = gate.training and gate.index not in forward.mode.replayed
-        if drawn and internals.is_recording() and (gate.learns or max(gate.probabilities()) < 1):
-            raise RuntimeError(_RECORDED.format(gate.path))
+        if gate.training:
+            if self.engine.gates[gate.index] is not gate:
+                raise RuntimeError(_COPIED.format(f"a second {gate.path!r}"))
+            is_fixed = not forward.recorded or gate.index in forward.mode.replayed
+            if not is_fixed and (gate.learns or max(gate.probabilities()) < 1):
+                raise RuntimeError(_RECORDED.format(gate.path))
         branch = (forward.route or draw(self.engine, forward))[gate.index]
         if forward.grad:
             self.taken.append((gate, branch))
@@ -203,12 +205,14 @@ class Scope(Frame):
         if tensors and not torch.is_grad_enabled():
             return output  # In a reentrant checkpoint, whose recompute ties them.
         if self.outermost:
-            set_trainable(self.frozen, True)
-            mode, is_recompute = self.forward.mode, self.is_recompute
-            module, thread = weakref.ref(self.module), self.thread  # Weakly, since a module may keep its output.
-            for tensor in tensors:
-                if tensor.grad_fn is not None:
-                    tensor.register_hook(
-                        lambda _: engine.begin_backward(mode, module(), None if is_recompute else thread)
-                    )
+            self._watch_backward(engine, tensors)
         return self.forward.backend.finish(engine, self, output, tensors)
+
+    def _watch_backward(self, engine: Engine, tensors: list[Tensor]) -> None:
+        """Tells the engine when a backward enters this forward."""
+        set_trainable(self.frozen, True)
+        mode, thread = self.forward.mode, None if self.is_recompute else self.thread
+        module = weakref.ref(self.module)  # Weakly, since a module may keep its output.
+        for tensor in tensors:
+            if tensor.grad_fn is not None:
+                tensor.register_hook(lambda _: engine.begin_backward(mode, module(), thread))

@@ -26,8 +26,10 @@ def cost(bench: Bench, count: int) -> Any:
             nn.Sequential(*(router.Skip(b, survival=SURVIVAL) for b in copy.deepcopy(branches))), seed=0
         )
 
-    sampler = gated().router
-    routes = [sampler.sample() for _ in range(WARM_UP + bench.steps)]
+    twin, routes = gated(), []  # Every contender takes these routes: the gated ones draw them from the same seed.
+    for _ in range(WARM_UP + bench.steps):
+        twin(x)
+        routes.append(twin.router.route)
 
     def plain(by_hand: bool) -> Step:
         optimizer, parameters = sgd(own := copy.deepcopy(branches)), list(own.parameters())
@@ -48,8 +50,7 @@ def cost(bench: Bench, count: int) -> Any:
         call, optimizer = wrap(model := gated()), sgd(model)
 
         def step(number: int) -> None:
-            with model.router.replay(routes[number]):  # A replayed route is still drawn.
-                call(x.clone().requires_grad_()).sum().backward()
+            call(x.clone().requires_grad_()).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
 

@@ -78,9 +78,9 @@ class FSDPBackend(Backend):
             self._require_whole_logits(engine)
 
     def _require_whole_logits(self, engine: Engine) -> None:
-        sharded = fsdp_internals.owners(fsdp_internals.groups_of(self._units))
+        groups = fsdp_internals.groups_of(self._units)
         for choice in engine.choices:
-            if choice in sharded:
+            if fsdp_internals.shards(groups, choice.logits):
                 raise RuntimeError(_SHARDED_LOGITS.format(choice.path))
 
     def finish(self, engine: Engine, frame: Frame, output: Any, tensors: list[Tensor]) -> Any:

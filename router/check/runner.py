@@ -22,7 +22,7 @@ from .report import FAILED, PASSED, SKIPPED, Report
 START, END = "process group", "shutdown"
 _POLL = 0.01
 _GRACE = 3.0  # For rank 0 to give up first: once any rank exits, the launcher stops the rest.
-_LONGEST_REASON = 300
+_LONGEST_REASON, _MOST_REASONS = 200, 3
 
 
 def _one_line(error: BaseException) -> str:
@@ -105,14 +105,15 @@ class Runner:
         return self._store.get(name).decode()
 
     def _problems(self, name: str) -> str:
-        """What the ranks have said of a check so far: the first problem, and who has not finished."""
+        """What the ranks have said of a check so far: their problems, and who has not finished."""
         if (store := self._store) is None:
             return ""
         keys = {rank: f"{name}/{rank}" for rank in range(self.size)}
         said = {rank: store.get(key).decode() for rank, key in keys.items() if store.check([key])}
-        parts = []
-        if failed := [rank for rank, problem in said.items() if problem]:
-            parts.append(f"rank {failed[0]}{f' (of {len(failed)} that failed)' * (len(failed) > 1)}: {said[failed[0]]}")
+        holders: dict[str, list[int]] = {}
+        for rank, problem in said.items():
+            holders.setdefault(problem, []).append(rank)
+        parts = [f"{name_ranks(ranks)}: {problem}" for problem, ranks in holders.items() if problem][:_MOST_REASONS]
         if silent := [rank for rank in keys if rank not in said]:
             parts.append(f"{name_ranks(silent)} did not finish it")
         return "; ".join(parts)

@@ -95,8 +95,8 @@ def test_it_catches_a_planted_fault_and_goes_on(says):
 def test_a_rank_that_hangs_raises_or_dies_ends_it_with_a_report(on_rank_1, says):
     lines = f"only('skips', 'choices'); plant(lambda ddp: {on_rank_1} if rank else ddp)"
     found = run(lines, "--timeout", 2)
-    assert names(found["failed"]) == ["skips"] and says in found["failed"][0]
-    assert found["skipped"] == ["choices: not reached"]
+    assert found["failed"][0].startswith("skips: ") and says in found["failed"][0]
+    assert names(found["failed"] + found["skipped"]) == ["skips", "choices"]
 
 
 def test_a_backend_that_cannot_start_is_reported():
