@@ -56,7 +56,7 @@ def even(whole: nn.Module, side: int, budget: float) -> nn.Module:
     for _ in range(7):
         supernet = zoo.make_elastic(whole, image_size=side, widths=[share := (low + high) / 2])
         path = [int(row[0] == "drop") for row in supernet.labels().values()]
-        if supernet.cost_of(path) <= budget:
+        if supernet.cost_table(supernet.checked(path)) <= budget * 1e6:
             low, best = share, supernet.subnet(path)
         else:
             high = share
@@ -79,7 +79,7 @@ def fastnas(whole: nn.Module, context: Context, budget: float) -> nn.Module:
 def fine_tune(context: Context, model: nn.Module, steps: int) -> float:
     """The test accuracy of the weights that validate best."""
     recalibrate(context, model.to(memory_format=torch.channels_last))
-    phase, best, weights = Phase("finetune", steps, context.settings.lr, all_images=True), None, None
+    phase, best, weights = Phase("finetune", steps, context.settings.lr, all_images=True, final=True), None, None
     with closing(PhaseTrainer(context, model, phase, 0, None)) as trainer:
         for step in range(steps):
             trainer.fetch(step)

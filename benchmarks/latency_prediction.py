@@ -4,7 +4,7 @@
 
 The table is finished before the networks are drawn, and nothing is refitted to them. A few of the calibration's
 networks are timed again among them, to show how far the machine's own speed has moved since; the targets make no
-allowance for that. A found network is the best within a budget for random merits, by the search's own knapsack, so it
+allowance for that. A found network is the best within a budget for random merits, by the search's own allocator, so it
 leans on the entries that noise flatters. Each is also timed alone, as a search times its result. Exits with 1 if a
 target is missed.
 """
@@ -18,12 +18,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from zoo.latency import Setup, Table, measure, measure_modules, profile
-from zoo.latency.profiling import calibration_networks
-from zoo.models.knapsack import best_within
-from zoo.models.layers import layers_of
+import zoo
+from zoo.costs import CostTable, Setup, measure, measure_modules
 from zoo.models.network import Network
-from zoo.models.space import Space, open_space
+from zoo.supernets.proxyless import calibration_paths
 
 MAX_MEAN_ERROR = 0.05
 MIN_RANK_CORRELATION = 0.95
@@ -38,18 +36,16 @@ def rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.corrcoef(ranks(first), ranks(second))[0, 1])
 
 
-def draw_paths(table: Table, space: Space, sizes: tuple[int, int, int], count: int, seed: int) -> dict[str, list[Any]]:
+def draw_paths(table: CostTable, count: int, seed: int) -> dict[str, list[Any]]:
     """`count` random paths, a fifth as many of the cheapest, and a third as many found for budgets over the range."""
-    draws = random.Random(seed)
-    costs = [[table.price(layer) if layer else 0.0 for layer in row] for row in space.layers(*sizes)[1]]
-    least, most = (sum(map(pick, costs)) for pick in (min, max))
+    draws, costs, (least, most) = random.Random(seed), table.marginals(), table.range()
 
-    def found(share: float) -> Any:
-        merits = [[draws.random() + cost / max(row) for cost in row] for row in costs]
-        return best_within(merits, costs, 0.0, least + share * (most - least) + 1e-9)
+    def found(share: float) -> list[int]:
+        merits = {gate: [draws.random() + cost / max(row) for cost in row] for gate, row in costs.items()}
+        return list(table.best(merits, least + share * (most - least)).values())
 
     return {
-        "random": [[draws.randrange(len(row)) for row in costs] for _ in range(count)],
+        "random": [[draws.randrange(len(row)) for row in costs.values()] for _ in range(count)],
         "cheapest": [found(share) for share in np.linspace(0, 0.05, max(1, count // 5))],
         "found": [found(share) for share in np.linspace(0.1, 0.9, max(1, count // 3))],
     }
@@ -69,24 +65,27 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--seconds", type=float, default=6, help="least time for the table, and again for the networks")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
-    space, setup = open_space(args.space), Setup(args.device, args.runtime, args.batch_size, args.threads)
-    size, channels, classes = args.image_size or space.image_size, args.in_chans, args.num_classes
+    setup, channels, classes = (
+        Setup(args.device, args.runtime, args.batch_size, args.threads),
+        args.in_chans,
+        args.num_classes,
+    )
+    supernet = zoo.create_model("proxyless", False, classes, channels, space=args.space, image_size=args.image_size)
+    space, size, macs_table = supernet.space, supernet.image_size, supernet.cost_table
 
     start = time.perf_counter()
-    table = profile(space, size, channels, classes, setup, seconds=args.seconds)
+    supernet.price(setup, seconds=args.seconds)
+    table = supernet.cost_table
     print(f"{args.space} at {size} px; {setup}; {table.hardware}")
-    print(f"table in {time.perf_counter() - start:.1f} s; spread {table.spread:.1%}; {table.calibration}")
+    print(f"table in {time.perf_counter() - start:.1f} s; spread {table.spread:.1%}; error {table.error:.1%}")
 
-    paths = draw_paths(table, space, (size, channels, classes), args.networks, args.seed)
-    groups = {name: [space.architecture(path) for path in group] for name, group in paths.items()}
-    groups["again"] = calibration_networks(space)[::3]
+    paths = draw_paths(table, args.networks, args.seed)
+    groups = paths | {"again": calibration_paths(space)[::3]}
     kinds = np.array([name for name, group in groups.items() for _ in group])
-    architectures = [architecture for group in groups.values() for architecture in group]
-    layers = [layers_of(architecture, size, channels, classes) for architecture in architectures]
-    predicted = np.array([table.predict(network) for network in layers])
-    macs = np.array([sum(layer.macs for layer in network) for network in layers])
+    routes = [supernet.checked(path) for group in groups.values() for path in group]
+    predicted, macs = (np.array([costs(route) for route in routes]) for costs in (table, macs_table))
     batch = torch.randn(setup.batch_size, channels, size, size)
-    networks = [Network(architecture, classes, channels) for architecture in architectures]
+    networks = [Network(space.architecture([*route.values()]), classes, channels) for route in routes]
     measured = np.array(measure_modules([(network, batch) for network in networks], setup, seconds=args.seconds))
     errors, drift = predicted / measured - 1, np.median((measured / predicted)[kinds == "again"])
 

@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from zoo.depth import add_stochastic_depth
-from zoo.elastic.stored import Layout, as_supernet, parse_layout, reshape
 from zoo.errors import InputError, naming
 from zoo.models import from_timm
 from zoo.models.features import as_features
 from zoo.models.small_images import admit_small_images
-from zoo.pretrained.build import Size, build, image_sides, settle_cfg
+from zoo.pretrained.build import Size, build, builder_of, image_sides, keywords, settle_cfg
 from zoo.pretrained.catalog import PUBLISHED, SOURCE_KEYS, own_cfg
+from zoo.pretrained.own import open_own, own_folder
 from zoo.pretrained.recipe import Recipe, pool_of
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.sources import Location, Source, fetch_weights, locate_weights, resolve
 from zoo.pretrained.weights import load_weights, source_shape
-from zoo.registry import REGISTRY
+from zoo.registry import ENTRIES, NETWORK, REGISTRY
+from zoo.supernets.elastic.stored import Layout, as_supernet, parse_layout, reshape
 from zoo.util.checks import channel_count, check_int, class_count, one_line, short_repr
 
 PathLike = str | os.PathLike[str]
@@ -30,6 +31,7 @@ def create_model(
     in_chans: int | None = None,
     weights: PathLike | None = None,
     *,
+    model: Any = None,
     scratch: bool = False,
     image_size: int | tuple[int, int] | None = None,
     global_pool: str | None = None,
@@ -47,6 +49,8 @@ def create_model(
         num_classes, in_chans: where these differ from the weights', the classifier is fresh and the first
             convolution is adapted, as in timm.
         weights: a file, folder, URL or `hf-hub:owner/repo` to take the weights from instead.
+        model: for the result of a search over your own modules, or a saved `zoo.extract`: the model that held the
+            gates. A copy of it takes the saved route and weights.
         scratch: build a saved model without its weights.
         image_size: recorded in `pretrained_cfg`, and given to the models that depend on it.
         features_only, out_indices: return a backbone that gives a list of feature maps, as in timm.
@@ -60,7 +64,33 @@ def create_model(
     seed = None if seed is None else check_int("seed", seed, -(2**63), 2**64 - 1)
     if out_indices is not None and not features_only:
         raise InputError("out_indices needs features_only=True")
-    source = resolve(name, cache)
+    if model is not None:
+        given = [
+            pretrained,
+            num_classes,
+            in_chans,
+            weights,
+            scratch,
+            size,
+            global_pool,
+            features_only,
+            *options.values(),
+        ]
+        if any(value is not None and value is not False for value in given):
+            raise InputError("with model=, your own code builds the model, so create_model takes only a seed")
+        return open_own(Path(name).expanduser(), model, seed)
+    if isinstance(name, str | os.PathLike) and name not in REGISTRY and own_folder(Path(os.path.expanduser(name))):
+        raise InputError(
+            f"{name} holds a model of your own modules, which only your code can build. "
+            "Give the model that held the gates: zoo.create_model(folder, model=yours)"
+        )
+    is_family = (
+        isinstance(name, str)
+        and name != NETWORK
+        and name in ENTRIES.keys() - REGISTRY.keys()
+        and not os.path.exists(name)
+    )
+    source = Source(str(name), str(name)) if is_family else resolve(name, cache)
     location = _choose_weights(source, pretrained, weights, scratch)
     options = source.options | {key: value for key, value in options.items() if value is not None}
     if source.is_timm:
@@ -92,6 +122,12 @@ def create_model(
     return model
 
 
+def is_supernet(source: Source) -> bool:
+    """Whether `create_model` gives a `Supernet` for it, found without building anything."""
+    builder, elastic = builder_of(source.architecture), source.config and source.config.elastic
+    return bool(elastic and elastic.get("search")) or (builder is not None and "latency_table" in keywords(builder))
+
+
 def _layout(source: Source, features_only: bool, options: dict[str, Any]) -> Layout | None:
     """How a model that was saved from `make_elastic` is cut."""
     if not source.config or source.config.elastic is None:
@@ -99,7 +135,7 @@ def _layout(source: Source, features_only: bool, options: dict[str, Any]) -> Lay
     with naming(source.label):
         layout = parse_layout(source.config.elastic)
         if features_only:
-            raise InputError("a model that make_elastic has cut has no features_only form; call forward_features")
+            raise InputError("a model that make_elastic has pruned has no features_only form; call forward_features")
         if layout.search and "drop_rate" in options:
             raise InputError("an elastic supernet drops its blocks by its own choices, so it takes no drop_rate")
     return layout

@@ -5,18 +5,18 @@ import os
 import shutil
 import signal
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from zoo.tasks.teacher import Teacher, distillation_loss, with_lessons
 
 import zoo
 from tests.training.jobs import SMALL, Jobs, before_step, rows, summary, train_here, weights, write_shapes
 from zoo.cli import main
 from zoo.data import load_data
-from zoo.latency import timing
 from zoo.models.macs import count_macs
-from zoo.training.teacher import Teacher, distillation_loss, with_lessons
 
 SHORT = [*SMALL, "--epochs", 2, "--finetune-epochs", 1, "--arch-every", 2]
 
@@ -98,8 +98,7 @@ def test_other_budgets_are_exported_and_the_supernet_is_searched_again(cut, tmp_
     assert summary(tmp_path / "again")["predicted_macs"] <= budget
 
 
-def test_measured_costs_are_stored_and_price_another_run(place, tmp_path, monkeypatch):
-    monkeypatch.setattr(timing, "MAX_SAMPLES", 200)
+def test_measured_costs_are_stored_and_price_another_run(place, tmp_path):
     flags = [*SHORT, "--model", place / "model", "--data", place / "shapes", "--estimator", "full"]
     assert train_here(*flags, "--runtime", "torch", "--output", tmp_path / "a") == 0
     assert summary(tmp_path / "a")["cost_unit"] == "ms" and summary(tmp_path / "a")["measured_checks_budget"]
@@ -113,7 +112,10 @@ def test_measured_costs_are_stored_and_price_another_run(place, tmp_path, monkey
         (["--target-macs", 1, "--scratch"], "Give --pretrained or --weights"),
         (["--target-macs", 1e-6], "below the cheapest network"),
         (["--space", "small"], "own blocks are its space"),
-        (["--latency-table", "mobile"], "takes macs, or the latency.json"),
+        (
+            ["--latency-table", Path(__file__).parents[1] / "stored_v1/finished/latency.json"],
+            "takes macs, or the latency.json",
+        ),
         (["--target-macs", 1, "--warmup-epochs", 3], "more than --epochs"),
         (["--teacher", "nowhere"], "--teacher: "),
     ],

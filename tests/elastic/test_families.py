@@ -13,7 +13,7 @@ from torchvision.models.mobilenetv3 import InvertedResidualConfig
 
 import router
 import zoo
-from tests.models.helpers import predict, stir
+from tests.models.helpers import cost_of, predict, rows_of, stir
 from zoo.models.macs import count_macs
 
 RESNET = {"layers": [2, 1, 1, 1], "channels": (32, 32, 32, 64)}
@@ -73,7 +73,7 @@ def elastic(model, **options):
 
 
 def route_of(supernet, path):
-    return dict(zip(supernet.choices(), path, strict=True))
+    return dict(zip(supernet.gates(), path, strict=True))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -82,8 +82,8 @@ def test_the_largest_route_is_the_original_and_an_export_is_the_supernet_on_its_
     before = copy.deepcopy(stock.state_dict())
     supernet = elastic(stock)
     torch.testing.assert_close(stock.state_dict(), before, rtol=0, atol=0)
-    counts = [len(row) for row in supernet.costs()]
-    assert max(counts) >= 4 and all(list(row) == sorted(set(row)) for row in supernet.costs())
+    counts = [len(row) for row in rows_of(supernet)]
+    assert max(counts) >= 4 and all(list(row) == sorted(set(row)) for row in rows_of(supernet))
     torch.testing.assert_close(predict(supernet, x), predict(stock, x), rtol=1e-9, atol=1e-9)
     with supernet.router.replay(route_of(supernet, [count - 1 for count in counts])):
         torch.testing.assert_close(supernet.train()(x).logits, stock.train()(x))
@@ -98,7 +98,7 @@ def test_the_largest_route_is_the_original_and_an_export_is_the_supernet_on_its_
             torch.testing.assert_close(supernet.train()(x).logits, network.train()(x))
             torch.testing.assert_close(predict(supernet, x), predict(network, x))  # With the statistics just moved.
     network.train()(x).sum().backward()
-    assert count_macs(network.float(), (3, 32, 32)) / 1e6 == pytest.approx(supernet.cost_of(path))
+    assert count_macs(network.float(), (3, 32, 32)) / 1e6 == pytest.approx(cost_of(supernet, path))
 
 
 def test_the_channels_that_matter_are_kept():
@@ -115,7 +115,7 @@ def test_the_channels_that_matter_are_kept():
             block.attn.proj.weight.unflatten(1, (4, 8))[:, ::2] = 0
     for stock in (resnet, vit):
         supernet = elastic(stock, widths=[0.5])
-        torch.testing.assert_close(predict(supernet.subnet([1] * len(supernet.choices())), x), predict(stock, x))
+        torch.testing.assert_close(predict(supernet.subnet([1] * len(supernet.gates())), x), predict(stock, x))
 
 
 def test_widths_are_multiples_and_only_a_block_with_a_shortcut_can_be_dropped():

@@ -11,11 +11,9 @@ import torchvision
 
 import zoo
 from tests.elastic.test_families import RESNET, VIT, elastic, route_of, trained
-from tests.models.helpers import edit, predict, stir
+from tests.models.helpers import cost_of, edit, predict, rows_of, stir
+from zoo.costs import open_table
 from zoo.deploy import write_onnx
-from zoo.elastic import Costs
-from zoo.elastic.onnx_pieces import OnnxPieces
-from zoo.elastic.pieces import Pieces
 from zoo.latency import Setup
 
 # Written by version 1 of the format. Never write these again.
@@ -30,14 +28,14 @@ SOURCES = {
 
 
 def mixed_path(supernet):
-    return [index % len(row) for index, row in enumerate(supernet.costs())]
+    return [index % len(row) for index, row in enumerate(rows_of(supernet))]
 
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_an_export_and_its_supernet_open_from_their_folders(name, tmp_path):
     supernet = elastic(stir(SOURCES[name]()))
     supernet.steer(sum(supernet.cost_range()) / 2, "linear")
-    for choice in supernet.choices().values():
+    for choice in supernet.gates().values():
         torch.nn.init.normal_(choice.logits)
     network = supernet.subnet(mixed_path(supernet))
     opened = zoo.create_model(zoo.save_model(network, tmp_path / "export", classes=list("abcde")))
@@ -45,7 +43,7 @@ def test_an_export_and_its_supernet_open_from_their_folders(name, tmp_path):
     assert opened.pretrained_cfg["input_size"] == (3, 32, 32) and not hasattr(opened, "router")
     again = zoo.create_model(zoo.save_model(supernet, tmp_path / "supernet"))
     assert torch.equal(predict(again, X), predict(supernet, X))
-    for asked in (lambda m: m.costs(), lambda m: m.labels(), lambda m: (m.target_ms, m.latency_loss, m.fixed_cost)):
+    for asked in (rows_of, lambda m: m.labels(), lambda m: (m.budget, m.latency_loss, m.cost_range())):
         assert asked(again) == asked(supernet)
     saved = zoo.save_model(again.subnet(mixed_path(again)), tmp_path / "second", classes=list("abcde"))
     assert (saved / "config.json").read_text() == (tmp_path / "export" / "config.json").read_text()
@@ -70,8 +68,8 @@ def test_a_model_that_no_name_rebuilds_is_not_saved(tmp_path):
 def test_the_stored_samples_of_version_1_open():
     expected = json.loads((STORED / "expected.json").read_text())
     supernet = zoo.create_model(STORED / "supernet")
-    assert (supernet.cost_unit, supernet.cost_of(expected["path"])) == ("ms", pytest.approx(expected["cost"]))
-    assert Costs.load(str(STORED / "latency.json")) == supernet.latency_table
+    assert (supernet.cost_unit, cost_of(supernet, expected["path"])) == ("ms", pytest.approx(expected["cost"]))
+    assert open_table(STORED / "latency.json") == supernet.cost_table
     for network in (zoo.create_model(STORED / "export"), supernet.subnet(expected["path"])):
         torch.testing.assert_close(predict(network, X), torch.tensor(expected["logits"]))
 
@@ -79,7 +77,7 @@ def test_the_stored_samples_of_version_1_open():
 @pytest.mark.parametrize(
     ("folder", "field", "value", "message"),
     [
-        ("export", "elastic.version", 2, "elastic.version is 2.*upgrade"),
+        ("export", "elastic.version", 3, "elastic.version is 3.*upgrade"),
         ("export", "elastic.widths", {"head": [8]}, "'head', which is no block"),
         ("export", "elastic.widths", {"blocks.0": [8, 999]}, r"widths \[8, 999\], but it has \[16, 32\]"),
         ("export", "elastic.widths", {"blocks.0": [4, 8]}, r"in groups of \[8, 1\]"),
@@ -107,23 +105,20 @@ def test_timed_costs_rise_with_width_and_can_be_restored():
     state = torch.get_rng_state()
     supernet.price(Setup(batch_size=2), seconds=0)
     assert torch.equal(state, torch.get_rng_state())
-    assert supernet.cost_unit == "ms" and supernet.fixed_cost > 0 and supernet.latency_table.setup.batch_size == 2
-    assert all(row[0] == 0 < row[1] and list(row) == sorted(row) for row in supernet.costs())
-    other.price(json.loads(json.dumps(supernet.latency_table.to_dict())))
-    assert other.costs() == supernet.costs() and other.latency_table == supernet.latency_table
+    assert supernet.cost_unit == "ms" and supernet.cost_range()[0] > 0 and supernet.cost_table.setup.batch_size == 2
+    assert all(row[0] == 0 < row[1] and list(row) == sorted(row) for row in rows_of(supernet))
+    other.price(json.loads(json.dumps(supernet.cost_table.to_dict())))
+    assert rows_of(other) == rows_of(supernet) and other.cost_table == supernet.cost_table
     with pytest.raises(zoo.InputError, match="other candidates"):
-        elastic(trained("vit"), widths=[0.5]).price(supernet.latency_table)
+        elastic(trained("vit"), widths=[0.5]).price(supernet.cost_table)
     other.price(None)
-    assert (other.cost_unit, other.latency_table) == ("MMACs", None)
+    assert other.cost_unit == "MMACs"
 
 
-def test_the_networks_that_calibrate_onnx_runtime_compute_what_the_exports_do():
-    pytest.importorskip("onnxruntime")
-    supernet, path = elastic(trained("tv_mobilenetv3").float(), widths=[0.5]), [0, 0, 2]
-    pieces = Pieces(supernet.model, (3, 32, 32))
-    chosen = [list(row.values())[pick] for row, pick in zip(pieces.rows.values(), path, strict=True)]
-    (logits,) = OnnxPieces(pieces, Setup(runtime="onnxruntime")).network(chosen)(None)
-    torch.testing.assert_close(torch.tensor(logits), predict(supernet.subnet(path), pieces.images))
+def test_a_pruned_model_is_timed_in_onnx_runtime():
+    supernet = elastic(trained("tv_mobilenetv3").float(), widths=[0.5])
+    supernet.price(Setup(runtime="onnxruntime"), seconds=0)
+    assert all(row[-1] > 0 for row in rows_of(supernet)) and supernet.cost_table.setup.runtime == "onnxruntime"
 
 
 def test_a_pretrained_resnet50_is_its_largest_route_and_exports(real_hub, tmp_path):

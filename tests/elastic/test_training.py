@@ -61,7 +61,7 @@ def _train(stock_ddp, reentrant):
     with supernet.router.phase("architecture"):
         wrapped(x[dist.get_rank()]).logits.sin().mean().backward()
     assert all(weight.grad is None for weight in ours.values())
-    return history, [choice.logits.grad.tolist() for choice in supernet.choices().values()]
+    return history, [choice.logits.grad.tolist() for choice in supernet.gates().values()]
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,6 @@ from huggingface_hub import constants
 import zoo
 from tests.models.helpers import tiny
 from tests.models.server import Server, use_hub
-from zoo.util import download
 
 
 @pytest.fixture(autouse=True)
@@ -23,11 +22,10 @@ def seeded():
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    """Cold caches, and no pause between attempts."""
+    """Cold caches."""
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache" / "hf"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(download, "FIRST_PAUSE_S", 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
         monkeypatch.delenv(name, raising=False)

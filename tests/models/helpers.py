@@ -70,3 +70,12 @@ def cached_files(cache):
     """What a later run could mistake for a download. Locks and the hub's own notes are not."""
     notes = {".locks", "refs", ".no_exist", "CACHEDIR.TAG"}
     return [path for path in cache.rglob("*") if path.is_file() and not notes & set(path.parts)]
+
+
+def rows_of(supernet):
+    """Each choice's costs, in the supernet's `cost_unit`."""
+    return [gate.costs for gate in supernet.gates().values()]
+
+
+def cost_of(supernet, path):
+    return supernet.cost_table(supernet.checked(path)) / (1e6 if supernet.cost_unit == "MMACs" else 1)

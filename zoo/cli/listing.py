@@ -6,9 +6,9 @@ from typing import Any
 from zoo.errors import InputError
 from zoo.factory import create_model
 from zoo.models.macs import count_macs
-from zoo.models.supernet import Supernet
 from zoo.pretrained.catalog import PUBLISHED
 from zoo.registry import list_models
+from zoo.supernets import Supernet
 from zoo.util.checks import short_repr, suggest
 
 _COLUMNS = ("model", "input", "parameters", "MACs", "top-1", "licence", "weights")
@@ -37,5 +37,5 @@ def run(args: argparse.Namespace) -> None:
     for row in rows:
         cells = zip(_COLUMNS, row, widths, strict=True)
         print("  ".join(cell.rjust(w) if title in _NUMBERS else cell.ljust(w) for title, cell, w in cells).rstrip())
-    print("\nMACs are for one image in eval mode; the supernet's run from its cheapest path to its most expensive.")
+    print("\nMACs are for one image in eval mode; the supernet's run from its cheapest route to its costliest.")
     print("top-1 is the publisher's ImageNet-1k accuracy. Any timm model is also a model, as timm/NAME.")

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import torch
 
+from zoo.costs import CostTable, Setup
 from zoo.costs.setups import batch_for
+from zoo.costs.sheet import write_template
 from zoo.data import load_data
 from zoo.errors import InputError
-from zoo.latency import Setup, Table, profile
-from zoo.latency.sheet import write_template
-from zoo.latency.table import distinct_layers
-from zoo.models.space import SMALL_IMAGES, Space, open_space
+from zoo.models.space import SMALL_IMAGES, open_space
+from zoo.supernets.proxyless import CALIBRATION_NETWORKS
+from zoo.supernets.shared import SharedProxyless
 from zoo.util.checks import MAX_IMAGE_SIZE, channel_count, check_int, class_count
 from zoo.util.console import say
 from zoo.util.files import check_writable
@@ -22,7 +23,7 @@ NOISY_SPREAD = 0.25
 POOR_FIT = 0.05
 
 
-def _subject(args: argparse.Namespace) -> tuple[Space, int, int, int]:
+def _supernet(args: argparse.Namespace) -> SharedProxyless:
     space = open_space(args.space) if args.space else None
     size, channels, classes = (space or open_space("imagenet")).image_size, 3, 1000
     if args.data is not None:
@@ -31,7 +32,9 @@ def _subject(args: argparse.Namespace) -> tuple[Space, int, int, int]:
     size = check_int("--image-size", size if args.image_size is None else args.image_size, 1, MAX_IMAGE_SIZE)
     channels = channel_count(channels if args.in_chans is None else args.in_chans)
     classes = class_count(classes if args.num_classes is None else args.num_classes)
-    return space or open_space("small" if size <= SMALL_IMAGES else "imagenet"), size, channels, classes
+    return SharedProxyless(
+        space or open_space("small" if size <= SMALL_IMAGES else "imagenet"), size, classes, channels
+    )
 
 
 def _table_path(args: argparse.Namespace) -> Path:
@@ -45,14 +48,11 @@ def _table_path(args: argparse.Namespace) -> Path:
     return path
 
 
-def _report(table: Table, space: Space, *sizes: int) -> None:
-    fixed, rows = space.layers(*sizes)
-    costs = [[table.price(layer) if layer else 0.0 for layer in row] for row in rows]
-    least, most = (table.predict(fixed) + sum(map(pick, costs)) for pick in (min, max))
-    spread, error = table.spread or 0.0, table.calibration.error or 0.0
+def _report(table: CostTable) -> None:
+    (least, most), spread, error = table.range(), table.spread or 0.0, table.error or 0.0
     say(f"hardware: {', '.join(f'{key} {value}' for key, value in table.hardware.items())}")
     say(f"this space's networks take {least:.4g} to {most:.4g} ms")
-    say(f"spread of repeats {spread:.1%}; error on {table.calibration.networks} whole networks {error:.1%}")
+    say(f"spread of repeats {spread:.1%}; error on {CALIBRATION_NETWORKS} whole networks {error:.1%}")
     if spread > NOISY_SPREAD or error > POOR_FIT:
         say("that is high: measure again when the machine is idle, or with more --seconds")
 
@@ -62,14 +62,16 @@ def run(args: argparse.Namespace) -> None:
     gpu = torch.cuda.is_available() and args.runtime == "torch" and not template
     setup = Setup(args.device or ("cuda" if gpu else "cpu"), args.runtime, args.batch_size, args.threads)
     if template:
-        path, rows = write_template(*_subject(args), args.output or "latency-template", setup.batch_size, args.force)
+        path, rows = write_template(
+            _supernet(args).each_layer(), args.output or "latency-template", setup.batch_size, args.force
+        )
         say(f"wrote {path}, and {rows} ONNX files in {path.parent / 'layers'}")
         say(f"time each file on your device, fill in the ms column, and search with --latency-table {path}")
         return
-    path, subject = _table_path(args), _subject(args)
-    setup = replace(setup, batch_size=args.batch_size or batch_for(setup.device, subject[1]))
-    say(f"timing {len(distinct_layers(*subject))} layers at {subject[1]} px: {setup}")
-    table = profile(*subject, setup, seconds=args.seconds)
-    table.save(path)
-    _report(table, *subject)
+    path, supernet = _table_path(args), _supernet(args)
+    setup = replace(setup, batch_size=args.batch_size or batch_for(setup.device, supernet.image_size))
+    say(f"timing {len(set(supernet.each_layer()))} layers at {supernet.image_size} px: {setup}")
+    supernet.price(setup, seconds=args.seconds)
+    supernet.cost_table.save(path)
+    _report(supernet.cost_table)
     say(f"wrote {path}; search with --latency-table {path}")

@@ -2,7 +2,9 @@
 
 from zoo.costs.budget import Budget, Unit
 from zoo.costs.measuring import measure, measure_modules
+from zoo.costs.pricing import price
 from zoo.costs.setups import Setup
+from zoo.costs.sources import open_table
 from zoo.costs.table import CostTable, Route
 
-__all__ = ["Budget", "CostTable", "Route", "Setup", "Unit", "measure", "measure_modules"]
+__all__ = ["Budget", "CostTable", "Route", "Setup", "Unit", "measure", "measure_modules", "open_table", "price"]

@@ -1,26 +1,40 @@
-"""Fits the sum of a network's layers to the time of the whole, with no negative term.
+"""Times the pieces of networks, and fits their sum to the time of whole networks, with no negative term.
 
 A free fit trades a larger scale against negative costs. That suits the networks fitted, and prices shallow ones far
 too low.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import random
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from statistics import median
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor, nn
+
+from zoo.costs.measuring import MAX_SECONDS, runner
+from zoo.costs.setups import Setup, hardware
+from zoo.costs.table import CostTable
+from zoo.costs.timing import Chain, Step, interleave, summarise, waits_for_host
+from zoo.util.checks import check_number
+from zoo.util.console import warn
+
+Piece = tuple[nn.Module, Sequence[Tensor]]  # A module in eval mode, and its inputs, on the device.
 
 # Of the corrections, in relative error. It matters only where the networks differ too little to show them.
 _RIDGE = 0.03
 _MAX_CALL_SHARE = 0.8  # Of the quickest layer's time.
+_NO_TIME = 1e-6  # Of a route that leaves out everything.
 
 LayerTimes = Sequence[Sequence[float]]
 
 
 class Calibration(NamedTuple):
+    """A network takes `overhead`, plus `scale * ms + per_layer` for each piece. `error` is as in `CostTable`."""
+
     scale: float
     per_layer: float
     overhead: float
-    networks: int
     error: float
 
 
@@ -57,4 +71,54 @@ def calibrate(layer_times: LayerTimes, network_times: Sequence[float]) -> Calibr
     others = ~np.eye(len(totals), dtype=bool)
     errors = [abs(features[i] @ _fit(features[rest], totals[rest]) / totals[i] - 1) for i, rest in enumerate(others)]
     scale, per_layer, overhead = (float(f"{value:.6g}") + 0.0 for value in _fit(features, totals))
-    return Calibration(scale, per_layer, overhead, len(totals), round(float(np.mean(errors)), 4))
+    return Calibration(scale, per_layer, overhead, round(float(np.mean(errors)), 4))
+
+
+def _step(piece: Piece, setup: Setup, chained: bool) -> Step:
+    """A chained step takes what the one before it made, if that fits: a network finds its inputs in the caches."""
+    module, inputs = piece
+    # With an arena of its own, each layer would write to memory that is in no cache.
+    run, own = runner(module, inputs, setup, arena=not chained)
+    if not chained or len(own) != 1:
+        return lambda _: run(own)
+    shape, dtype = own[0].shape, own[0].dtype
+    return lambda x: run([x] if getattr(x, "shape", None) == shape and x.dtype == dtype else own)
+
+
+def time_pieces(
+    pieces: Mapping[Any, Piece],
+    paths: Callable[[random.Random], Sequence[Sequence[Hashable]]],
+    networks: Sequence[tuple[Piece, Sequence[Hashable]]],
+    setup: Setup,
+    seconds: float,
+) -> tuple[dict[Any, float], CostTable]:
+    """The ms that each piece adds to a network, and a table with no terms yet, whose `fixed` is the rest.
+
+    A piece that runs alone in a loop keeps its weights and its code in the caches, and is faster than in any network.
+    So pieces are timed where they stand, in `paths` that between them hold all. The whole `networks`, each with the
+    names of its pieces, run in the same rounds.
+    """
+    seconds, machine = check_number("seconds", seconds, 0, MAX_SECONDS), hardware(setup)
+    steps = {name: _step(piece, setup, chained=True) for name, piece in pieces.items()}
+    wholes: list[Chain] = [(None, [(at, _step(whole, setup, False))]) for at, (whole, _) in enumerate(networks)]
+
+    def round_of(order: random.Random) -> list[Chain]:
+        return [*wholes, *((None, [(name, steps[name]) for name in path]) for path in paths(order))]
+
+    results = summarise(interleave(round_of, setup, seconds))
+    if waits_for_host(wholes[0], setup):
+        warn(
+            f"at batch {setup.batch_size} the GPU waits for the host, so this table times launches and not layers. "
+            "Measure with a larger batch: for the trainer, give --latency-table a table from zoo profile --batch-size."
+        )
+    totals, times = [results[at].ms for at in range(len(networks))], {name: results[name].ms for name in pieces}
+
+    def layer_times() -> LayerTimes:
+        return [[times[name] for name in names] or [_NO_TIME] for _, names in networks]
+
+    call = call_cost(layer_times(), totals, min(times.values()))
+    times = {name: ms - call for name, ms in times.items()}
+    fit, spread = calibrate(layer_times(), totals), median(results[name].spread for name in pieces)
+    about: dict[str, Any] = {"setup": setup, "hardware": machine, "error": fit.error, "spread": spread}
+    times = {name: float(f"{fit.scale * ms + fit.per_layer:.6g}") for name, ms in times.items()}
+    return times, CostTable("ms", fixed=fit.overhead, origin="profile", **about)

@@ -1,6 +1,5 @@
 """Times whole networks, and any other modules."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo.costs.onnx_export import onnx_bytes, open_session
+from zoo.costs.onnx_export import input_names, onnx_bytes, open_session
 from zoo.costs.setups import Setup, usable_device
 from zoo.costs.timing import Chain, Step, interleave, summarise
 from zoo.errors import InputError
+from zoo.extraction.copying import copy_of
 from zoo.util.checks import check_int, check_number, short_repr
 
 _SECONDS = 3.0
@@ -36,7 +36,8 @@ def keep_scale(module: nn.Module) -> nn.Module:
     return module.eval()
 
 
-def _placed(value: Any, device: torch.device) -> Any:
+def placed(value: Any, device: torch.device) -> Any:
+    """A copy of an input on the device, in the trainer's memory format."""
     if not isinstance(value, Tensor):
         return value
     layout = torch.channels_last if value.dim() == 4 else torch.preserve_format
@@ -46,23 +47,31 @@ def _placed(value: Any, device: torch.device) -> Any:
 def inputs_for(args: Sequence[Any], setup: Setup) -> list[Any]:
     if setup.runtime == "onnxruntime":
         return [arg.detach().cpu().contiguous().numpy() for arg in args if isinstance(arg, Tensor)]
-    return [_placed(arg, usable_device(setup)) for arg in args]
+    return [placed(arg, usable_device(setup)) for arg in args]
 
 
-def step_for(module: nn.Module, args: Sequence[Any], setup: Setup, chained: bool = False) -> Step:
-    """A function that runs the module, which it takes over, on `inputs_for(args)` or, if `chained`, on a tensor."""
-    if setup.runtime == "onnxruntime":
-        # With an arena of its own, each layer would write to memory that is in no cache.
-        session = open_session(onnx_bytes(module, args), setup.threads, arena=not chained)
-        names = [given.name for given in session.get_inputs()]
-        if chained:
-            return lambda x: session.run(None, {names[0]: x})[0]
-        return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
+def runner(module: nn.Module, args: Sequence[Any], setup: Setup, arena: bool = True) -> tuple[Step, list[Any]]:
+    """A function that runs the module on a list of inputs in the setup's runtime, and `args` as such a list."""
+    if setup.runtime == "torch":
+        return lambda inputs: module(*inputs), list(args)
+    session = open_session(onnx_bytes(module, args), setup.threads, arena)
+    used = {given.name for given in session.get_inputs()}
+    places = [(name, at) for at, name in enumerate(input_names(args)) if name in used]
+    return lambda inputs: session.run(None, {name: inputs[at] for name, at in places})[0], inputs_for(args, setup)
+
+
+def as_trained(module: nn.Module, setup: Setup) -> nn.Module:
+    """Puts the module on the setup's device, in eval mode, with the trainer's memory format."""
     module = module.to(usable_device(setup)).eval()
     for weight in module.parameters():  # Module.to would refuse a module that also has 5-dimensional weights.
         if weight.dim() == 4:
             weight.data = weight.data.to(memory_format=torch.channels_last)
-    return module if chained else lambda inputs: module(*inputs)
+    return module
+
+
+def step_for(module: nn.Module, args: Sequence[Any], setup: Setup) -> Step:
+    """A function that runs the module, which it takes over, on `inputs_for(args)`."""
+    return runner(as_trained(module, setup), args, setup)[0]
 
 
 def random_batch(batch_size: int, input_shape: Sequence[int]) -> Tensor:
@@ -82,7 +91,7 @@ def measure_modules(
     *,
     seconds: float = _SECONDS,
 ) -> list[float]:
-    """The ms of a copy of each `(module, example_args)`, interleaved. The arguments set the batch size.
+    """The ms of a copy of each `(module, example_args)`, in float32, interleaved. The arguments set the batch size.
 
     They run in turn for `seconds` in all, or for up to ten times as long if that gives each fewer than 30 turns.
     """
@@ -93,7 +102,8 @@ def measure_modules(
             if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], nn.Module):
                 raise InputError(f"item {index} must be a module and its example arguments, not {short_repr(pair)}")
             args = (pair[1],) if isinstance(pair[1], Tensor) else tuple(pair[1])
-            chains.append((inputs_for(args, setup), [(index, step_for(copy.deepcopy(pair[0]), args, setup))]))
+            args = tuple(arg.float() if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
+            chains.append((inputs_for(args, setup), [(index, step_for(copy_of(pair[0]).float(), args, setup))]))
         results = summarise(interleave(lambda _: chains, setup, seconds)) if chains else {}
     return [results[index].ms for index in range(len(chains))]
 
@@ -104,6 +114,4 @@ def measure(
     """The ms of a copy of the network, in float32, for one batch. `input_shape` is (channels, height, width)."""
     setup = setup or Setup()
     batch = random_batch(setup.batch_size, input_shape)
-    if any(weight.dtype != torch.float32 for weight in network.parameters()):
-        network = copy.deepcopy(network).float()
     return measure_modules([(network, batch)], setup, seconds=seconds)[0]

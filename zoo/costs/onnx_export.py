@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from router.gate_base import named_gates
+from router.tensors import tensors_in
 from zoo.errors import InputError
 from zoo.util.checks import one_line
 
@@ -63,6 +64,10 @@ def free_batch() -> tuple[dict[int, Any]]:
     return ({0: torch.export.Dim("batch")},)
 
 
+def input_names(args: Sequence[Any]) -> list[str]:
+    return [f"input{index or ''}" for index in range(len(tensors_in(args)))]
+
+
 def _check_size(module: nn.Module) -> None:
     if (size := 4 * sum(weight.numel() for weight in module.parameters())) > MAX_ONNX_BYTES:
         raise InputError(f"the weights take {size >> 20:,} MiB, and one ONNX file holds {MAX_ONNX_BYTES >> 20:,} MiB")
@@ -83,10 +88,10 @@ def traced_onnx(module: nn.Module, args: Sequence[Any], any_batch: bool = False)
     """By PyTorch's exporter. Moves the module to the CPU and into eval mode."""
     _check_size(module)
     args = tuple(torch.zeros_like(arg, device="cpu") if isinstance(arg, Tensor) else arg for arg in args)
-    options: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"], "dynamic_shapes": free_batch()}
+    options: dict[str, Any] = {"output_names": ["output"], "dynamic_shapes": free_batch()} if any_batch else {}
     with exporting(module, "ONNX"):
         program = torch.onnx.export(
-            traceable(module.cpu().eval(), args), args, verbose=False, **(options if any_batch else {})
+            traceable(module.cpu().eval(), args), args, verbose=False, input_names=input_names(args), **options
         )
         assert program is not None
         model = program.model_proto
@@ -100,11 +105,13 @@ def onnx_bytes(module: nn.Module, args: Sequence[Any]) -> bytes:
     from zoo.costs.onnx_graph import direct_onnx
 
     _check_size(module)
+    args = [arg.cpu() if isinstance(arg, Tensor) else arg for arg in args]
     if written := direct_onnx(module.cpu().eval(), args):
         return written
     # PyTorch's older exporter knows fewer operations, but takes a thirtieth of the time.
     with suppress(InputError), exporting(module, "ONNX"), torch.no_grad():
-        torch.onnx.export(module, tuple(args), file := io.BytesIO(), dynamo=False, opset_version=20)  # type: ignore[arg-type]
+        file: Any = io.BytesIO()
+        torch.onnx.export(module, tuple(args), file, input_names=input_names(args), dynamo=False, opset_version=20)
         return file.getvalue()
     return traced_onnx(module, args)
 

@@ -1,7 +1,4 @@
-"""Writes a convolutional network straight to ONNX: in milliseconds, where PyTorch's exporter takes seconds.
-
-Needs the onnx package, so import it late.
-"""
+"""Writes a convolutional network straight to ONNX: in milliseconds, where PyTorch's exporter takes seconds."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -166,7 +163,7 @@ class _Graph:
 def direct_onnx(module: nn.Module, args: Sequence[Any], any_batch: bool = False) -> bytes | None:
     """What the module computes on inputs like these, with BatchNorm folded in. None if a call is unknown here."""
     inputs = tensors_in(args)
-    names = ["input", *(f"input{index}" for index in range(1, len(inputs)))]
+    names = [f"input{index or ''}" for index in range(len(inputs))]
     graph = _Graph(dict(zip(map(id, inputs), names, strict=True)))
     with Tape(args) as tape:
         output = module(*args)
@@ -174,9 +171,11 @@ def direct_onnx(module: nn.Module, args: Sequence[Any], any_batch: bool = False)
         _require(not tape.branches and all(tensor.dtype == torch.float32 for tensor in inputs))
         for call in tape.calls:
             graph.names[id(call.result)] = graph.write(call)
-        _require(graph.nodes and graph.names.get(id(output)) == graph.nodes[-1].name)
+        _require(id(output) in graph.names)
     except (NotImplementedError, TypeError, ValueError):  # The last two: arguments that the method does not have.
         return None
+    if not graph.nodes or graph.names[id(output)] != graph.nodes[-1].name:
+        graph.node("Identity", output)
     graph.nodes[-1].output[0], needed, nodes = "output", {"output"}, []
     for node in reversed(graph.nodes):  # A convolution that was written again with its BatchNorm is left out.
         if node.output[0] in needed:

@@ -1,5 +1,6 @@
 """How something is timed, and on what."""
 
+import importlib
 import math
 import platform
 import re
@@ -11,7 +12,6 @@ from typing import Annotated, Literal
 import torch
 from pydantic import BeforeValidator, ConfigDict
 
-from zoo.costs.onnx_export import import_extra
 from zoo.errors import InputError
 from zoo.util.checks import short_repr
 from zoo.util.schema import Int, validate_fields, within
@@ -75,7 +75,7 @@ def hardware(setup: Setup) -> dict[str, str]:
     """What a table records of this machine. Nothing names it or its user: tables travel inside shared models."""
     device = usable_device(setup)
     found = {"cpu": _processor(), "system": f"{platform.system()} {platform.machine()}"}
-    found[setup.runtime] = str((torch if setup.runtime == "torch" else import_extra(setup.runtime)).__version__)
+    found[setup.runtime] = str(importlib.import_module(setup.runtime).__version__)
     if device.type not in ("cpu", "mps"):
         found["gpu"] = torch.get_device_module(device).get_device_name(device)
     return found

@@ -46,6 +46,7 @@ class CostTable:
         setup, hardware: how and on what the times were measured.
         error: the mean relative error on whole networks, each of which was left out of the calibration in turn.
         spread: how much the repeats of a typical measurement varied, as a share of it.
+        note: what the user should know of these costs, if any is an estimate. It is not stored.
         count: counts one route on the model itself, and then overrules the terms. It is not stored.
     """
 
@@ -61,6 +62,7 @@ class CostTable:
     hardware: dict[str, str] = field(default_factory=dict)
     error: float | None = None
     spread: float | None = None
+    note: str = ""
     count: Callable[[Route], float] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -84,6 +86,12 @@ class CostTable:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CostTable) and self.to_dict() == other.to_dict()
+
+    def __deepcopy__(self, _: object) -> "CostTable":
+        return self  # It never changes.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"count": None, "_on_device": {}}
 
     def __call__(self, route: Route) -> float:
         """The whole network's cost on that route."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from router.tensors import map_tensors, tensors_in
+from router.tensors import map_tensors, replace, tensors_in
 
 _READS_VALUES = ("item", "tolist", "numpy", "equal", "allclose", "__array__", "__bool__", "__float__", "__int__")
 
@@ -61,13 +61,44 @@ class Replay(nn.Module):
 
     def __init__(self, calls: Sequence[Call], inputs: Sequence[Tensor], wanted: Sequence[Tensor]) -> None:
         super().__init__()
-        self.calls, self.inputs, self.wanted = list(calls), list(inputs), list(wanted)
+        self.inputs, self.wanted = list(map(id, inputs)), list(map(id, wanted))  # The calls keep them alive.
         self.parts = nn.ModuleList(call.function for call in calls if isinstance(call.function, nn.Module))
+        varying = {*self.inputs, *(id(tensor) for call in calls for tensor in tensors_in(call.result))}
+        # Most calls take their tensors by position and give one. Searching containers would double a small call's time.
+        self.calls = [
+            (
+                call,
+                isinstance(call.result, Tensor)
+                and varying & {*map(id, tensors_in(call[1:3]))} <= {*map(id, call.args)},
+            )
+            for call in calls
+        ]
 
     def forward(self, *inputs: Tensor) -> Any:
-        now = {id(old): new for old, new in zip(self.inputs, inputs, strict=True)}
-        for function, args, kwargs, result in self.calls:
+        now = dict(zip(self.inputs, inputs, strict=True))
+        for (function, args, kwargs, result), is_flat in self.calls:
+            if is_flat:
+                now[id(result)] = function(*[now.get(id(arg), arg) for arg in args], **kwargs)
+                continue
             args, kwargs = map_tensors(lambda tensor: now.get(id(tensor), tensor), (args, kwargs))
-            now.update(zip(map(id, tensors_in(result)), tensors_in(function(*args, **kwargs)), strict=False))
-        outputs = tuple(now[id(tensor)] for tensor in self.wanted)
-        return outputs[0] if len(outputs) == 1 else outputs
+            made = function(*args, **kwargs)
+            now.update(zip(map(id, tensors_in(result)), tensors_in(args[0] if made is None else made), strict=False))
+        return now[self.wanted[0]] if len(self.wanted) == 1 else tuple(now[key] for key in self.wanted)
+
+
+class _Positional(nn.Module):
+    def __init__(self, module: nn.Module, example: Any) -> None:
+        super().__init__()
+        self.module, self.example, self.inputs = module, example, tensors_in(example)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        args, kwargs = replace(self.example, self.inputs, inputs)
+        return tuple(tensors_in(self.module(*args, **kwargs)))
+
+
+def as_positional(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[nn.Module, list[Tensor]]:
+    """The same call as a module that takes only tensors, as timing and exporting need, and those tensors."""
+    inputs = tensors_in((args, kwargs))
+    return module if len(args) == len(inputs) == 1 and args[0] is inputs[0] and not kwargs else _Positional(
+        module, (args, kwargs)
+    ).train(module.training), inputs

@@ -5,26 +5,25 @@ import math
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from zoo.data import load_data
+from zoo.costs.budget import shown
 from zoo.errors import InputError
 from zoo.factory import create_model
-from zoo.inference.export_files import INT8, check_packages, refresh_files
-from zoo.inference.saved import differs, one_process, refuse_own_modules, unverified
-from zoo.models.searchable import Searchable
-from zoo.nas.pricing import checks_budget, overrun, timed
+from zoo.inference.evaluate import run_data
+from zoo.inference.export_files import INT8, refresh_files
+from zoo.inference.saved import one_process, refuse_own_modules
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.report import write_report
-from zoo.runs import rosters
-from zoo.runs.checkpoints import data_identity
 from zoo.runs.folder import EXPORTS, FRONT, MODEL, SUPERNET, locked
 from zoo.runs.front import Export, add_to_front, read_front
 from zoo.runs.summary import Run
+from zoo.supernets import Supernet
+from zoo.supernets.pricing import checks_budget, overrun, timed
 from zoo.training.context import Context, save_trained
 from zoo.training.scoring import recalibrate, score
 from zoo.training.world import World
@@ -36,7 +35,7 @@ _FLAGS = {"ms": "--target-ms", "MMACs": "--target-macs"}
 
 
 @dataclass(frozen=True)
-class Budget:
+class Wanted:
     """One network to export."""
 
     target: float
@@ -49,22 +48,30 @@ def _rounded_up(cost: float) -> float:
     return float(decimal.Context(prec=3, rounding=decimal.ROUND_CEILING).create_decimal(repr(cost)))
 
 
-def _ceiling(supernet: Searchable) -> float:
+def _path(supernet: Supernet, target: float) -> list[int]:
+    return list(supernet.best_route(target).values())
+
+
+def _cost(supernet: Supernet, path: list[int]) -> float:
+    return shown(supernet.cost_table(supernet.checked(path)), supernet.cost_table.unit)
+
+
+def _ceiling(supernet: Supernet) -> float:
     """The cost beyond which a larger budget gives the same network."""
-    return supernet.cost_of(supernet.likeliest_path(2 * supernet.cost_range()[1] or 1))
+    return _cost(supernet, _path(supernet, 2 * supernet.cost_range()[1] or 1))
 
 
-def spread(supernet: Searchable) -> list[float]:
+def spread(supernet: Supernet) -> list[float]:
     """From the cheapest network to the best at any cost. No two give the same network."""
     low, high = supernet.cost_range()[0], _ceiling(supernet)
     found: dict[tuple[int, ...], float] = {}
     for place in range(SPREAD):
         target = _rounded_up(low + (high - low) * place / (SPREAD - 1))
-        found.setdefault(tuple(supernet.likeliest_path(target)), target)
+        found.setdefault(tuple(_path(supernet, target)), target)
     return list(found.values())
 
 
-def plan(run: Path, supernet: Searchable, targets: Sequence[float], unit: str | None, force: bool) -> list[Budget]:
+def plan(run: Path, supernet: Supernet, targets: Sequence[float], unit: str | None, force: bool) -> list[Wanted]:
     own = supernet.cost_unit
     if unit not in (None, own):
         raise InputError(
@@ -74,8 +81,8 @@ def plan(run: Path, supernet: Searchable, targets: Sequence[float], unit: str | 
         raise InputError(f"{run / FRONT} is in {front.cost_unit} and this search in {own}. Move that file away.")
     earlier = {export.target: export for export in front.exports} if front else {}
     budgets = []
-    for target in sorted({supernet.check_budget(target) for target in targets}) or spread(supernet):
-        path, folder = supernet.likeliest_path(target), f"{EXPORTS}/{repr(target).removesuffix('.0')}{own.lower()}"
+    for target in sorted(set(map(float, targets))) or spread(supernet):
+        path, folder = _path(supernet, target), f"{EXPORTS}/{repr(target).removesuffix('.0')}{own.lower()}"
         done = earlier.get(target)
         if force or not (done and done.path == path and (run / folder / CONFIG_NAME).is_file()):
             done = None
@@ -85,48 +92,36 @@ def plan(run: Path, supernet: Searchable, targets: Sequence[float], unit: str | 
                 raise InputError(
                     f"{run / folder} exists, and is not this export as {FRONT} has it. --force replaces it."
                 )
-        budgets.append(Budget(target, path, folder, done))
+        budgets.append(Wanted(target, path, folder, done))
     return budgets
 
 
 def _open_supernet(run: Run) -> Any:
     refuse_own_modules(folder := run.folder / SUPERNET)
-    if not isinstance(supernet := create_model(folder), Searchable):
+    if not isinstance(supernet := create_model(folder), Supernet):
         raise InputError(f"{folder} holds a fixed network, not the search's supernet")
     return supernet
 
 
 def _context(run: Run, supernet: Any, source: str | None, world: World) -> Context:
     """Other data would hold out other images, and the front would be scored on images that were trained on."""
-    settings, cfg = run.settings, supernet.pretrained_cfg
-    channels, _, size = cfg["input_size"]
-    options = {"seed": settings.seed, "skip_corrupt": settings.skip_corrupt, "search": True, "channels": channels}
-    try:
-        data = load_data(source or settings.data, image_size=size, **options)
-    except InputError as error:
-        if source:
-            raise
-        raise InputError(f"the run's own data cannot be opened. If it has moved, give --data. ({error})") from None
-    if roster := rosters.load(run.folder):
-        data = roster.restored(data, settings.seed) or data
-    if change := differs(run, data.identity, known := data_identity(run.folder)):
-        raise InputError(f"{data.name} is not the data that the search ran on: {change}. Give that data as --data.")
-    if known is None:
-        warn(unverified(run))
-    return Context(settings, world, replace(data, mean=tuple(cfg["mean"]), std=tuple(cfg["std"])))
+    return Context(run.settings, world, run_data(run, supernet.pretrained_cfg, source, warn))
 
 
-def _export(context: Context, supernet: Any, budget: Budget, run: Path, twin: Export | None) -> Export:
+def _export(context: Context, supernet: Any, budget: Wanted, run: Path, twin: Export | None) -> Export:
     """A `twin` has the same path. Timing that again would only put two points on the front for one network."""
     network = supernet.subnet(budget.path).to(context.world.device, memory_format=torch.channels_last)
     context.reseed("export")
     recalibrate(context, network)
     result = score(context, network, context.data.val)
-    measured_ms, setup = (twin.measured_ms, twin.measured_with) if twin else timed(context, supernet, network)
+    device, runtime = context.world.device.type, context.settings.runtime
+    measured_ms, setup = (
+        (twin.measured_ms, twin.measured_with) if twin else timed(supernet, network, device, runtime)[:2]
+    )
     export = Export(
         folder=budget.folder,
         target=budget.target,
-        predicted=supernet.cost_of(budget.path),
+        predicted=_cost(supernet, budget.path),
         measured_ms=measured_ms,
         measured_with=setup,
         val_accuracy=result.accuracy,
@@ -140,7 +135,7 @@ def _export(context: Context, supernet: Any, budget: Budget, run: Path, twin: Ex
     return export
 
 
-def _tell(run: Path, budget: Budget, export: Export, supernet: Searchable, twin: Export | None, checked: bool) -> None:
+def _tell(run: Path, budget: Wanted, export: Export, supernet: Supernet, twin: Export | None, checked: bool) -> None:
     unit = supernet.cost_unit
     notes = ["kept from before; --force redoes it"] * bool(budget.done)
     notes += [f"the same network as {twin.folder}"] if twin else []
@@ -171,7 +166,6 @@ def export_search(
     force: bool,
 ) -> None:
     """With no `targets`, a spread of them. The run's own model comes first. `flags` are checked settings."""
-    check_packages(suffixes)
     world = one_process(flags.get("device", "auto"))
     with locked(folder):
         run = Run.open(folder)
@@ -188,7 +182,7 @@ def export_search(
                 twin = seen.get(tuple(budget.path))
                 export = budget.done or _export(context, supernet, budget, folder, twin)  # type: ignore[arg-type]
                 seen.setdefault(tuple(budget.path), export)
-                _tell(folder, budget, export, supernet, twin, checks_budget(supernet, world))
+                _tell(folder, budget, export, supernet, twin, checks_budget(supernet, world.device.type))
                 refresh_files(folder / budget.folder, suffixes, flags, force, new_weights=not budget.done)
         finally:  # After an error or Ctrl-C too, the report shows what the front holds.
             report = write_report(folder, run.summary)

@@ -1,9 +1,11 @@
 """Upgrades the two forms of latency.json that release 0.1.0 wrote: a space's layers, and a pruned model's blocks."""
 
+from pathlib import Path
 from statistics import median
 from typing import Annotated, Any, Literal
 
 from zoo.util.schema import Amount, Count, Float, Schema, check_version, validate, within
+from zoo.util.text import read_json
 
 _Ms = Annotated[Float, within(0, 1e9)]
 _Correction = Annotated[Float, within(-1e9, 1e9)]
@@ -33,6 +35,11 @@ class _Blocks(Schema):
     unit: Literal["ms", "MMACs"]
     fixed: Amount
     blocks: dict[str, dict[str, Amount]]
+
+
+class _Summary(Schema):
+    candidates: dict[str, Any]
+    path: list[Count]
 
 
 def _from_layers(old: _Layers) -> dict[str, Any]:
@@ -70,3 +77,12 @@ def upgrade_table(values: dict[str, Any]) -> dict[str, Any]:
     else:
         return values
     return _HEADER | {key: values[key] for key in ("setup", "hardware", "input_size", "error") if key in values} | new
+
+
+def own_model_of_run(folder: Path) -> dict[str, Any] | None:
+    """The route.json of RUN/model, where release 0.1.0 left only the weights of a search over the user's modules."""
+    summary, weights = folder.parent / "summary.json", folder / "model.safetensors"
+    if folder.name != "model" or (folder / "config.json").exists() or not (summary.is_file() and weights.is_file()):
+        return None
+    found = validate(_Summary, read_json(summary))
+    return {"version": 1, "route": dict(zip(found.candidates, found.path, strict=False))}

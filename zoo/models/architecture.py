@@ -4,14 +4,14 @@ stem32s2 k3e1c16s1 k5e3c32s2 k3e3c32s1 zero k7e6c320s2 head1280
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, InstanceOf
 
 from zoo.errors import InputError, naming
-from zoo.util.checks import check_int, parameter_count, short_repr
+from zoo.util.checks import check_int, parameter_count, short_repr, suggest
 from zoo.util.schema import Float, Int, entries, validate_fields, within
 
 MAX_BLOCKS = 500
@@ -25,9 +25,22 @@ _ACT = f"(?:-({'|'.join(get_args(Activation))}))?"
 _BLOCK = re.compile(
     r"k(\d{1,9})e(\d{1,9}(?:\.\d{1,20})?)c(\d{1,9})(?:s(\d{1,9}))?(?:m(\d{1,9}))?(n)?" + _ACT + "(-se)?"
 )
+CANDIDATE_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,39}"
+_NAMED = re.compile(rf"({CANDIDATE_NAME})_c(\d{{1,9}})(?:s(\d{{1,9}}))?")
 _STEM = re.compile(r"stem(\d{1,9})(?:s(\d{1,9}))?(?:k(\d{1,9}))?" + _ACT)
 _HEAD = re.compile(r"head(\d{1,9})" + _ACT)
 _MIX = re.compile(r"mix(\d{1,9})" + _ACT)
+
+CANDIDATES: dict[str, Callable[[int, int, int], Any]] = {}  # What `register_candidate` was given.
+
+
+def _registered(name: str) -> str:
+    if name not in CANDIDATES:
+        raise InputError(
+            f"no candidate {short_repr(name)} is registered{suggest(name, CANDIDATES)}; "
+            "call zoo.register_candidate in this process first"
+        )
+    return name
 
 
 def _act(word: Any) -> Activation:
@@ -49,6 +62,7 @@ MidWidth = Annotated[Int, within(1, MAX_WIDTH * MAX_EXPANSION)]
 Stride = Annotated[Int, within(1, MAX_STRIDE)]
 Kernel = Annotated[Int, within(1, MAX_KERNEL), AfterValidator(_odd)]
 Expansion = Annotated[Float, within(1, MAX_EXPANSION), AfterValidator(lambda x: x if x % 1 else int(x))]
+Candidate = Annotated[str, AfterValidator(_registered)]
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,8 @@ class Block:
 
     `mid` (`m96`) replaces the expanded width. `residual=False` (a final `n`) leaves out the shortcut that a block
     otherwise has wherever its shape is unchanged. Then `-hswish` sets `act`, and `-se` adds squeeze-and-excitation.
+
+    With a `name`, as in `ghost_c32s2`, it is the block of `register_candidate`, and only its width and stride count.
     """
 
     kernel: Kernel
@@ -67,6 +83,7 @@ class Block:
     residual: bool = True
     act: Activation = "relu6"
     se: bool = False
+    name: Candidate | None = None
 
     def __post_init__(self) -> None:
         validate_fields(self)
@@ -74,11 +91,15 @@ class Block:
             raise InputError("mid needs an expansion above 1: a block with expansion 1 has no expanding layer")
 
     def __str__(self) -> str:
+        if self.name:
+            return f"{self.name}_c{self.width}s{self.stride}"
         extras = (f"m{self.mid}" if self.mid else "") + "n" * (not self.residual) + _suffix(self.act) + "-se" * self.se
         return f"k{self.kernel}e{self.expansion}c{self.width}s{self.stride}{extras}"
 
     @classmethod
     def parse(cls, text: str) -> "Block":
+        if named := _NAMED.fullmatch(text):
+            return cls(1, 1, int(named[2]), int(named[3] or 1), name=named[1])
         if not (match := _BLOCK.fullmatch(text)):
             raise InputError(
                 f"{short_repr(text)} is not a block such as k5e3c32s2 (kernel, expansion, channels, stride)"

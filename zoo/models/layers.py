@@ -24,12 +24,17 @@ class Layer:
         return cls("block", in_size, in_width, block.width, block.kernel, block.stride, block, place)
 
     @property
+    def in_shape(self) -> tuple[int, int, int]:
+        return self.in_width, self.in_size, self.in_size
+
+    @property
     def size(self) -> int:
         """The side of its output. The classifier includes the pooling."""
         return 1 if self.kind == "classifier" else -(-self.in_size // self.stride)
 
     @property
     def macs(self) -> int:
+        """Of our own layers. Those of a registered candidate must be counted on the module."""
         if self.block is None:
             return self.size**2 * self.kernel**2 * self.in_width * self.width
         mid = self.block.mid_width(self.in_width)
@@ -38,11 +43,6 @@ class Layer:
             expand + self.size**2 * mid * (self.kernel**2 + self.width) + 2 * mid * self.block.se_width(self.in_width)
         )
 
-    @property
-    def mmacs(self) -> float:
-        """Its cost where there is no latency table."""
-        return self.macs / 1e6
-
     def __str__(self) -> str:
         shapes = f"{self.in_size}x{self.in_size}x{self.in_width} -> {self.size}x{self.size}x{self.width}"
         return f"{self.place or self.kind} ({shapes})"
@@ -50,7 +50,7 @@ class Layer:
 
 def label(block: Block | None) -> str:
     """A candidate's name, such as k5e3."""
-    return "zero" if block is None else f"k{block.kernel}e{block.expansion}"
+    return "zero" if block is None else block.name or f"k{block.kernel}e{block.expansion}"
 
 
 def layers_of(architecture: Architecture, image_size: int, in_chans: int, num_classes: int) -> list[Layer]:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import SqueezeExcitation
 
+from router.gate_base import named_gates
 from zoo.errors import InputError
-from zoo.models.architecture import Activation, Block
+from zoo.models.architecture import CANDIDATES, Activation, Block
 from zoo.models.depthwise import with_fast_depthwise
 from zoo.models.layers import Layer
 
@@ -73,10 +74,20 @@ class Mix(nn.Module):
         return self.act(self.conv(x) if x.dim() == 4 else self.conv(x[:, :, None, None]).flatten(1))
 
 
+def build_block(in_width: int, block: Block) -> nn.Module:
+    if block.name is None:
+        return MBConv(in_width, block)
+    if not isinstance(module := CANDIDATES[block.name](in_width, block.width, block.stride), nn.Module):
+        raise InputError(f"the factory of candidate {block.name!r} must give an nn.Module, not {type(module).__name__}")
+    if named_gates(module):
+        raise InputError(f"candidate {block.name!r} holds a gate. Search such a model with zoo.search or zoo.Searcher")
+    return module
+
+
 def build_layer(layer: Layer) -> nn.Module:
     """One layer of a network on its own, with fresh weights."""
     if layer.block is not None:
-        return MBConv(layer.in_width, layer.block)
+        return build_block(layer.in_width, layer.block)
     if layer.kind == "classifier":
         return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(layer.in_width, layer.width))
     return conv_bn(layer.in_width, layer.width, layer.kernel, layer.stride)

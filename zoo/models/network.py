@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from zoo.errors import naming
 from zoo.models.architecture import Architecture
 from zoo.models.base import BlockNetwork
-from zoo.models.mbconv import BN_EPS, BN_MOMENTUM, MBConv, Mix, conv_bn
+from zoo.models.mbconv import BN_EPS, BN_MOMENTUM, MBConv, Mix, build_block, conv_bn
 from zoo.util.checks import channel_count, check_number
 
 
@@ -46,6 +46,8 @@ class MBConvNetwork(BlockNetwork):
 class Network(MBConvNetwork):
     """A fixed MBConv network: plain modules, with no router. `architecture` may be given in its text form."""
 
+    registered_as = "mbconv_network"
+
     def __init__(
         self,
         architecture: Architecture | str,
@@ -60,11 +62,14 @@ class Network(MBConvNetwork):
             with naming("architecture"):
                 architecture = Architecture.parse(architecture)
         bn_eps, bn_momentum = check_number("bn_eps", bn_eps, 1e-12, 1), check_number("bn_momentum", bn_momentum, 0, 1)
-        blocks = [MBConv(in_width, block) for in_width, block in architecture.with_inputs()]
+        blocks = [build_block(in_width, block) for in_width, block in architecture.with_inputs()]
         super().__init__(architecture, blocks, num_classes, in_chans, dropout)
         self.architecture, self.bn_eps, self.bn_momentum = architecture, bn_eps, bn_momentum
+        named = {
+            part for own, block in zip(blocks, architecture.blocks, strict=True) if block.name for part in own.modules()
+        }
         for module in self.modules():
-            if isinstance(module, nn.BatchNorm2d):
+            if isinstance(module, nn.BatchNorm2d) and module not in named:
                 module.eps, module.momentum = bn_eps, bn_momentum
 
     def forward(self, x: Tensor) -> Tensor:  # With its type, for TorchScript.
@@ -73,7 +78,7 @@ class Network(MBConvNetwork):
     @torch.no_grad()
     def start_small(self) -> None:
         """Silences residual branches and cuts kernels to 3x3, so that a retraining starts much as its search did."""
-        for block in self.blocks:
+        for block in (block for block in self.blocks if isinstance(block, MBConv)):
             if block.residual:
                 block.get_parameter("project.bn.weight").zero_()
             kernel = block.get_parameter("depthwise.conv.weight")

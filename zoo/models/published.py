@@ -45,6 +45,19 @@ GPU = """
     k7e6c432 head1728
 """
 
+# For each name that has weights: the publisher's top-1 accuracy, and timm's repository or the authors' file's git hash.
+WEIGHTS = {
+    "sd_resnet18": (71.49, "timm/resnet18.a1_in1k"),
+    "sd_resnet34": (76.42, "timm/resnet34.a1_in1k"),
+    "sd_resnet50": (80.38, "timm/resnet50.a1_in1k"),
+    "sd_resnet101": (81.5, "timm/resnet101.a1_in1k"),
+    "sd_resnet152": (81.97, "timm/resnet152.a1_in1k"),
+    "proxyless_mobile": (74.6, "git-sha1:1d3c5de6f8c075aa17544e6479df613d442fc5ae"),
+    "proxyless_mobile_14": (76.7, "git-sha1:a9a897527f5878f68468ab02d2f0a00fe72bbdab"),
+    "proxyless_cpu": (75.3, "git-sha1:373f6da51d0a4dccecc6f44eb9eb5b562e18e3b9"),
+    "proxyless_gpu": (75.1, "git-sha1:4783a278b25364291d8117a06c442cffbbd8b5a4"),
+}
+
 
 def per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
     """A mean or deviation for another number of channels, to match how timm adapts the first convolution."""

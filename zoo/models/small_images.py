@@ -24,15 +24,6 @@ def _pad_input(self, inputs: tuple[Tensor]) -> tuple[Tensor]:  # type: ignore[no
     return (_padded(inputs[0], self.least_side),)
 
 
-class _Pad:
-    """The same hook, as whole-model pickles of release 0.1.0 hold it."""
-
-    side = 0
-
-    def __call__(self, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return _padded(inputs[0], self.side), *inputs[1:]
-
-
 def _failure(model: Any) -> Exception | None:
     try:
         with torch.no_grad():

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from zoo.models.published import IMAGENET_MEAN, IMAGENET_STD, PROXYLESS_FILES
+from zoo.models.published import IMAGENET_MEAN, IMAGENET_STD, PROXYLESS_FILES, WEIGHTS
 from zoo.pretrained.remote import HubFile, WebFile
 from zoo.registry import REGISTRY
 
@@ -39,27 +39,14 @@ class Published:
         }
 
 
-def _timm(name: str, top1: float) -> Published:
-    repo = f"timm/{name}.a1_in1k"
-    return Published(HubFile(repo), top1, "apache-2.0", f"https://huggingface.co/{repo}", "bicubic", 0.95)
-
-
-def _authors(name: str, blob: str, top1: float) -> Published:
-    file = WebFile(f"{PROXYLESS_FILES}/{name}.pth", f"git-sha1:{blob}")
+def _published(name: str, top1: float, source: str) -> Published:
+    if source.startswith("timm/"):
+        return Published(HubFile(source), top1, "apache-2.0", f"https://huggingface.co/{source}", "bicubic", 0.95)
+    file = WebFile(f"{PROXYLESS_FILES}/{name}.pth", source)
     return Published(file, top1, "none stated", "https://github.com/han-cai/files", "bilinear", 0.875)
 
 
-PUBLISHED = {
-    "sd_resnet18": _timm("resnet18", 71.49),
-    "sd_resnet34": _timm("resnet34", 76.42),
-    "sd_resnet50": _timm("resnet50", 80.38),
-    "sd_resnet101": _timm("resnet101", 81.5),
-    "sd_resnet152": _timm("resnet152", 81.97),
-    "proxyless_mobile": _authors("proxyless_mobile", "1d3c5de6f8c075aa17544e6479df613d442fc5ae", 74.6),
-    "proxyless_mobile_14": _authors("proxyless_mobile_14", "a9a897527f5878f68468ab02d2f0a00fe72bbdab", 76.7),
-    "proxyless_cpu": _authors("proxyless_cpu", "373f6da51d0a4dccecc6f44eb9eb5b562e18e3b9", 75.3),
-    "proxyless_gpu": _authors("proxyless_gpu", "4783a278b25364291d8117a06c442cffbbd8b5a4", 75.1),
-}
+PUBLISHED = {name: _published(name, *facts) for name, facts in WEIGHTS.items()}
 
 
 def own_cfg(name: str) -> dict[str, Any]:

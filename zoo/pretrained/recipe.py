@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from zoo.elastic import Elastic
-from zoo.elastic.stored import layout_of, parse_layout, reshape
 from zoo.errors import InputError
 from zoo.models import from_timm
+from zoo.models.base import BlockNetwork
 from zoo.models.from_torchvision import torchvision_names
-from zoo.models.network import MBConvNetwork, Network
 from zoo.pretrained.build import build
 from zoo.pretrained.config import DATA_KEYS, Config
-from zoo.registry import NETWORK
+from zoo.supernets import Supernet
+from zoo.supernets.elastic import Elastic
+from zoo.supernets.elastic.stored import layout_of, parse_layout, reshape
 
 # timm reads these when it opens the folder itself.
 _TIMM_KEYS = ("first_conv", "classifier", "fixed_input_size")
@@ -30,16 +30,6 @@ class Recipe:
     options: dict[str, Any]
     pool: str | None
     inherited: bool = False
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DDP, `torch.compile` or a weight average."""
-    while not hasattr(type(model), "forward_head") and "zoo_recipe" not in vars(model):
-        children = dict(model.named_children())
-        if (inner := children.get("module", children.get("_orig_mod"))) is None:
-            break
-        model = inner
-    return model
 
 
 def pool_of(model: nn.Module) -> str | None:
@@ -70,15 +60,14 @@ def _found_recipe(model: Any, elastic: dict[str, Any]) -> Recipe | None:
 
 def _recipe(model: Any, elastic: dict[str, Any] | None) -> Recipe:
     recipe: Recipe | None = vars(model).get("zoo_recipe") or (_found_recipe(model, elastic) if elastic else None)
-    options = getattr(model, "options", None)
-    if isinstance(model, MBConvNetwork) and options:  # It may never have passed through create_model.
-        name = NETWORK if isinstance(model, Network) else "proxyless"
-        own = {key: value for key, value in options().items() if key not in ("num_classes", "in_chans")}
-        return Recipe(name, own, "avg", bool(recipe and recipe.inherited))
+    if hasattr(model, "registered_as"):  # It may never have passed through create_model.
+        options = model.options() | (model.search_options() if isinstance(model, Supernet) else {})
+        pool = getattr(model, "own_pool", "avg") if isinstance(model, BlockNetwork) else pool_of(model)
+        return Recipe(model.registered_as, options, pool, bool(recipe and recipe.inherited))
     if recipe is None:
         raise InputError(
             f"no config can rebuild this {type(model).__name__}: save_model takes a whole model from "
-            "zoo.create_model, without features_only. Save its state_dict instead"
+            "zoo.create_model, without features_only, or a network from zoo.extract. Save its state_dict instead"
         )
     return recipe
 

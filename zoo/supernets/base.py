@@ -1,7 +1,8 @@
 """What a search needs of a model: priced gates, a budget with its loss, and any route as a plain network."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,16 @@ from torch import Tensor, nn
 
 from router import Choice, Router, Value
 from router.gate_base import BaseGate, named_gates
+from router.tensors import map_tensors, tensors_in
 from zoo.costs import Budget, CostTable, Route, Setup
 from zoo.costs.budget import SHOWN, shown
-from zoo.errors import InputError
+from zoo.costs.measuring import as_trained, placed, private_randomness, random_batch
+from zoo.costs.pricing import PRICING_SECONDS, count_costs, time_costs
+from zoo.costs.setups import usable_device
+from zoo.costs.sources import open_table, title_of
+from zoo.errors import InputError, naming
+from zoo.extraction.copying import copy_of
+from zoo.extraction.fixing import checked_route
 from zoo.supernets.expectation import expected_cost
 from zoo.util.checks import check_number, short_repr
 from zoo.util.schema import Amount, Float, validate
@@ -20,13 +28,14 @@ from zoo.util.schema import Amount, Float, validate
 # Each loss's default weight. The last two are the paper's; for "log" the weight is the exponent.
 LATENCY_LOSSES = {"budget": 2.0, "linear": 0.1, "log": 0.3}
 ROUNDED = 0.05  # Within this share of the budget the loss is quadratic, so that the search does not chatter.
-PRICING_SECONDS = 6.0
+
+SEARCH_OPTIONS = ("latency_table", "target_ms", "latency_loss", "latency_weight", "merit_offsets", "cost_price")
 
 
 class Output(NamedTuple):
     """What a supernet returns: `latency` is the expected cost, in its `cost_unit`."""
 
-    logits: Tensor
+    logits: Any
     latency: Tensor
     latency_loss: Tensor
 
@@ -34,8 +43,8 @@ class Output(NamedTuple):
 class Supernet(nn.Module):
     """A routed classifier whose routes are the networks that a search picks from.
 
-    A new kind sets `input_size`, ends its `forward` with `self.priced(logits)`, and calls `self.price(None)` and
-    `router.attach` once it is built. Every other method has a default that serves any routed model.
+    A new kind sets `input_size`, has a `subnet`, ends its `forward` with `self.priced(logits)`, and calls
+    `self.price(None)` and `router.attach` once it is built. Every other method has a default that serves any model.
     """
 
     router: Router
@@ -65,25 +74,48 @@ class Supernet(nn.Module):
         """A plain network with a copy of that route's weights. It returns the logits alone."""
         raise TypeError(f"{type(self).__name__} cannot fix a route")
 
+    def checked(self, route: Route | Sequence[int]) -> dict[str, int]:
+        """Raises unless the route decides all of `gates()`. It may also be a list in their order, as a run's `path`."""
+        if isinstance(route, list | tuple):
+            if len(route) != len(self.gates()):
+                raise InputError(f"a path of this supernet has {len(self.gates())} entries, not {len(route)}")
+            route = dict(zip(self.gates(), route, strict=True))
+        others = {
+            name: gate for name, gate in named_gates(self).items() if isinstance(route, Mapping) and name in route
+        }
+        return checked_route(route, self.gates() | others)
+
+    def example(self, batch_size: int = 1) -> Any:
+        """An input of the size that the costs are for."""
+        return random_batch(batch_size, self.input_size)
+
     def count_costs(self) -> CostTable:
         """Its costs in MACs."""
-        raise TypeError
+        dtype = next(self.parameters(), torch.empty(0)).dtype
+        example = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, self.example())
+        return count_costs(self, example, "macs", self.gates())
 
     def time_costs(self, setup: Setup, seconds: float) -> CostTable:
-        """Its costs in ms, timed here for at least `seconds`."""
-        raise TypeError
+        """Its costs in ms, timed here in float32 for at least `seconds`."""
+        twin, device = as_trained(copy_of(self).float(), setup), usable_device(setup)
+        example = map_tensors(
+            lambda x: placed(x.float() if x.is_floating_point() else x, device), self.example(setup.batch_size)
+        )
+        return time_costs(twin, example, setup, seconds, self.gates(), twin.subnet)
 
     def adopt_costs(self, table: CostTable) -> CostTable:
         """Its costs from a table that was made elsewhere. Raises if that is for another model."""
         if table.input_size not in (None, tuple(self.input_size)):
             raise InputError(f"the costs are for images of {table.input_size}, not {self.input_size}; measure again")
-        if table.layers and not table.terms:
-            raise InputError("this table prices the layers of proxyless; give macs, or a run's own latency.json")
+        if table.layers:
+            raise InputError(
+                "it prices proxyless; this model takes macs, or the latency.json of a run that searched it"
+            )
         labels = dict(zip(self.gates(), self.labels().values(), strict=True))
         for gate in labels | table.options:
             own = labels.get(gate, [])
             if table.options.get(gate) != len(own) or table.labels.get(gate, own) != own:
-                raise InputError(f"the costs are for other candidates of {gate}; measure again")
+                raise InputError(f"the costs are for other candidates of {gate.removeprefix('model.')}; measure again")
         return table
 
     def price(self, source: Any = None, *, seconds: float = PRICING_SECONDS) -> None:
@@ -91,16 +123,22 @@ class Supernet(nn.Module):
 
         A budget in another unit is dropped.
         """
+        labels = dict(zip(self.gates(), self.labels().values(), strict=True))
         if isinstance(source, Setup):
-            table = self.time_costs(source, seconds)
-        elif source is None:
+            with private_randomness(usable_device(source)):
+                table = self.time_costs(source, seconds)
+        elif source is None or (table := open_table(source)).unit == "macs":
             table = self.count_costs()
         else:
-            table = self.adopt_costs(source if isinstance(source, CostTable) else CostTable.from_dict(source))
+            with naming(title_of(source)):
+                table = self.adopt_costs(table)
+        self._keep(replace(table, labels=labels, input_size=tuple(self.input_size)))
+
+    def _keep(self, table: CostTable) -> None:
         if hasattr(self, "cost_table") and table.unit != self.cost_table.unit:
             self.budget = None
         self.cost_table = table
-        for name, row in table.marginals().items():  # For `router.sandwich` and `router.expected_cost`.
+        for name, row in table.marginals().items() if table.origin != "given" else ():  # For `router.sandwich`.
             if isinstance(gate := self.get_submodule(name), Choice):
                 gate.costs = shown(row, table.unit)
 
@@ -134,9 +172,9 @@ class Supernet(nn.Module):
         least, most = self.cost_table.range()
         return shown(least, self.cost_table.unit), shown(most, self.cost_table.unit)
 
-    def priced(self, logits: Tensor) -> Output:
+    def priced(self, logits: Any) -> Output:
         """To be called inside `forward`, where DDP sees every use of the architecture parameters."""
-        latency = expected_cost(self, logits)
+        latency = expected_cost(self, next(iter(tensors_in(logits)), torch.empty(0)))
         if self.budget is None:
             return Output(logits, latency, latency * 0)
         target, weight = self.budget.shown, self.latency_weight
@@ -217,7 +255,7 @@ class Supernet(nn.Module):
     def search_options(self) -> dict[str, Any]:
         """Its costs, its budget and what a search learnt beside the logits, as a saved model's config has them."""
         options = {
-            "latency_table": self.cost_table.to_dict() if self.cost_table.unit == "ms" else None,
+            "latency_table": self.cost_table.to_dict() if self.cost_table.unit != "macs" else None,
             "target_ms": self.budget and self.budget.shown,
             "latency_loss": self.latency_loss,
             "latency_weight": self.latency_weight,

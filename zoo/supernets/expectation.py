@@ -16,11 +16,13 @@ from zoo.costs.budget import shown
 @internals.eager
 def expected_cost(supernet: Any, like: Tensor) -> Tensor:
     """In the supernet's `cost_unit`. As with `router.expected_cost`, the logits get a gradient only in their phase."""
-    table = getattr(supernet, "cost_table", None)
-    gates = {name: supernet.get_submodule(name) for name in table.options} if table else {}
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    if table is None or (engine := next(filter(None, map(engine_of, gates.values())), None)) is None:
-        return torch.zeros((), dtype=dtype, device=like.device)  # A copy that is being priced, or was extracted.
+    dtype = torch.promote_types(like.dtype, torch.float32) if like.is_floating_point() else torch.float32
+    if "router" not in vars(supernet):  # A copy that is being priced, or was extracted with a larger model.
+        return torch.zeros((), dtype=dtype, device=like.device)
+    table, gates = supernet.cost_table, supernet.router.gates
+    gates = {name: gates[name] for name in table.options}
+    engine = engine_of(next(iter(gates.values())))
+    assert engine is not None
     with Scope(nn.Module(), engine) as scope:
         if scope.forward.mode.trains_logits:
             rows = {

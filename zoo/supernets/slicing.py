@@ -3,7 +3,6 @@
 The `sliced_` functions run such a part in place, and `narrowed` copies it out as a layer of its own.
 """
 
-import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from zoo.extraction.copying import Copier
 
 _Changes = Mapping[str, Any]  # New tensors and attributes, by their paths in a module.
 
@@ -59,7 +60,10 @@ def sliced_norm(norm: Any, x: Tensor) -> Tensor:
     """A BatchNorm or SyncBatchNorm on as many channels as `x` has. The others' statistics stay as they are."""
     if x.shape[1] == norm.num_features:
         return norm(x)
-    with changed(norm, _norm_slice(norm, x.shape[1])):
+    part = _norm_slice(norm, x.shape[1])
+    if type(norm) is nn.BatchNorm2d and norm.momentum is not None and norm.track_running_stats:  # Compiles whole.
+        return F.batch_norm(x, **part, training=norm.training, momentum=norm.momentum, eps=norm.eps)
+    with changed(norm, part):
         return norm(x)
 
 
@@ -89,12 +93,12 @@ def changed(module: nn.Module, changes: _Changes) -> Iterator[None]:
 @torch.no_grad()
 def copy_with(module: nn.Module, changes: _Changes) -> Any:
     """A copy of the module that has these attributes, and copies of these tensors."""
-    memo = {}
+    copier = Copier(module)
     for path, value in changes.items():
         if isinstance(value, Tensor):
-            old, new = getattr(*owner(module, path)), value.clone(memory_format=torch.contiguous_format)
-            memo[id(old)] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
-    module = copy.deepcopy(module, memo)
+            old, new = getattr(*owner(module, path)), value.clone()
+            copier.replace(old, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new)
+    module = copier.finish()
     for path, value in changes.items():
         if not isinstance(value, Tensor):
             setattr(*owner(module, path), value)
@@ -116,3 +120,18 @@ def narrowed(layer: Any, inputs: int, outputs: int | None = None, kernel: int | 
         part = {"weight": layer.weight[:outputs, :inputs], "bias": _first(layer.bias, outputs)}
         return copy_with(layer, part | {"in_features": inputs, "out_features": outputs})
     return copy_with(layer, _norm_slice(layer, inputs) | {"num_features": inputs})
+
+
+def lend(candidate: nn.Module) -> None:
+    """Leaves a candidate's `shared` weights out of state dicts, because another candidate lists them."""
+    candidate.register_state_dict_post_hook(_leave_out)
+    candidate.register_load_state_dict_pre_hook(_keep_loaded)
+
+
+def _leave_out(_: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
+    for key in [key for key in state if key.startswith(prefix)]:
+        del state[key]
+
+
+def _keep_loaded(candidate: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
+    state.update(candidate.shared.state_dict(prefix=f"{prefix}shared.", keep_vars=True))

@@ -1,13 +1,13 @@
 """Reads the YAML tables of the ProxylessNAS authors, and fetches the one that they published."""
 
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from zoo.costs.layers import Ms, key_of
+from zoo.costs.table import CostTable
 from zoo.errors import InputError, naming
-from zoo.latency.table import MAX_MS, Entry, Ms, Table, key_of
 from zoo.models.architecture import Block
 from zoo.models.layers import Layer
 from zoo.models.published import PROXYLESS_FILES
@@ -57,16 +57,13 @@ def _layer(name: Any) -> Layer:
     return layer
 
 
-def _entry(name: str, value: Any) -> Entry:
+def _mean(name: str, value: Any) -> float:
     given = {str(key).lower(): part for key, part in value.items()} if isinstance(value, Mapping) else {}
     if "mean" not in given:
         raise InputError(f"{name} must have a 'mean:' line under it, not {short_repr(value)}")
-    mean, variance = validate(Ms, given["mean"], f"the time of {name}"), given.get("var")
-    if isinstance(variance, int | float) and 0 <= variance < MAX_MS and mean > 1e-4:  # It prices nothing.
-        return Entry(mean, math.sqrt(variance) / mean)
-    return Entry(mean)
+    return validate(Ms, given["mean"], f"the time of {name}")
 
 
-def read_authors(values: Mapping[Any, Any]) -> Table:
-    pairs = ((key_of(_layer(name)), _entry(name, value)) for name, value in values.items())
-    return Table("authors", unique_keys(pairs))
+def read_authors(values: Mapping[Any, Any]) -> CostTable:
+    pairs = ((key_of(_layer(name)), _mean(name, value)) for name, value in values.items())
+    return CostTable("ms", layers=unique_keys(pairs), origin="authors")

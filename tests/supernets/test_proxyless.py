@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import router
 import zoo
+from tests.models.helpers import cost_of, rows_of
 from tests.ranks import run_ranks
-from zoo.models.knapsack import best_within
 
 SPACE = zoo.Space(widths=[8, 12], depths=[2, 2], strides=[1, 2], kernels=[3, 5], expansions=[2, 3], stem=8, head=16)
 
@@ -20,17 +21,17 @@ def supernet(**options):
     torch.manual_seed(0)
     model = zoo.create_model("proxyless", num_classes=5, space=SPACE, image_size=16, **options).double()
     with torch.no_grad():
-        for choice in model.choices().values():
+        for choice in model.gates().values():
             choice.logits.normal_()
     return model
 
 
 def paths(model):
-    return [list(path) for path in itertools.product(*(range(len(row)) for row in model.costs()))]
+    return [list(path) for path in itertools.product(*(range(len(row)) for row in rows_of(model)))]
 
 
 def probability(model, path):
-    choices = model.choices().values()
+    choices = model.gates().values()
     return math.prod(float(c.logits.detach().softmax(0)[way]) for c, way in zip(choices, path, strict=True))
 
 
@@ -59,13 +60,16 @@ def test_a_paths_cost_is_the_macs_that_pytorch_counts(images):
     for path in random.Random(0).sample(paths(model), 5):
         with FlopCounterMode(display=False) as counter:
             model.subnet(path).eval()(images[:1])
-        assert model.cost_of(path) == pytest.approx(counter.get_total_flops() / 2e6)
+        assert cost_of(model, path) == pytest.approx(counter.get_total_flops() / 2e6)
+    by_formula = rows_of(model), model.cost_range()
+    model.price(None)
+    assert (rows_of(model), model.cost_range()) == by_formula
 
 
 def test_latency_is_the_mean_cost_over_all_paths(images):
     model = supernet()
     output = model(images)
-    mean = sum(probability(model, path) * model.cost_of(path) for path in paths(model))
+    mean = sum(probability(model, path) * cost_of(model, path) for path in paths(model))
     assert output._fields == ("logits", "latency", "latency_loss")
     assert (model.cost_unit, float(output.latency_loss.detach())) == ("MMACs", 0)
     assert float(output.latency.detach()) == pytest.approx(mean)
@@ -74,11 +78,11 @@ def test_latency_is_the_mean_cost_over_all_paths(images):
 @pytest.mark.parametrize("loss", ["budget", "linear", "log"])
 def test_the_latency_gradient_matches_finite_differences(loss, images):
     model = supernet()
-    model.fixed_cost += 2  # The log loss needs costs above 1.
+    model.cost_table = replace(model.cost_table, fixed=2e6)  # The log loss needs costs above 1.
     model.steer(model.cost_range()[0] * 1.001, loss)
     with model.router.phase("architecture"):
         model(images).latency_loss.backward()
-    for choice in model.choices().values():
+    for choice in model.gates().values():
         for way in range(len(choice.logits)):
             values = []
             for shift in (1e-5, -2e-5, 1e-5):
@@ -91,7 +95,7 @@ def test_the_latency_gradient_matches_finite_differences(loss, images):
 
 def test_the_papers_two_losses_follow_their_formulas(images):
     model, task = supernet(), torch.tensor(1.7)
-    model.fixed_cost += 2
+    model.cost_table = replace(model.cost_table, fixed=2e6)
     with torch.no_grad():
         model.steer(3, "linear")
         cost = float(model(images).latency)
@@ -109,29 +113,13 @@ def test_an_architecture_step_computes_no_weight_gradient(images):
     assert all((p.grad is not None) == name.endswith("logits") for name, p in model.named_parameters())
 
 
-def test_export_finds_the_likeliest_path_within_each_budget():
+def test_export_finds_the_best_route_within_each_budget():
     model = supernet()
-    every = [(probability(model, path), model.cost_of(path), path) for path in paths(model)]
+    every = [(probability(model, path), cost_of(model, path), path) for path in paths(model)]
     for budget in sorted({cost for _, cost, _ in every})[::7]:  # Each is met exactly by some network.
         wanted = max(entry for entry in every if entry[1] <= budget)[2]
         assert model.export(budget).architecture == SPACE.architecture(wanted)
     assert model.export().architecture == SPACE.architecture(max(every)[2])
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_the_solver_matches_brute_force_with_ties(seed):
-    draws = random.Random(seed)
-    sizes = [draws.randint(1, 4) for _ in range(5)]
-    scores, costs = ([[draws.randint(0, 4) for _ in range(size)] for size in sizes] for _ in range(2))
-
-    def totals(path):
-        return tuple(sum(row[way] for row, way in zip(rows, path, strict=True)) for rows in (scores, costs))
-
-    every = [totals(path) for path in itertools.product(*map(range, sizes))]
-    for budget in range(22):
-        wanted = max((pair for pair in every if pair[1] + 1 <= budget), key=lambda p: (p[0], -p[1]), default=None)
-        found = best_within(scores, costs, 1, budget)
-        assert (found and totals(found)) == wanted
 
 
 def test_an_export_is_plain_and_gives_the_supernets_logits_on_its_path(images):
@@ -140,7 +128,7 @@ def test_an_export_is_plain_and_gives_the_supernets_logits_on_its_path(images):
         model(images)
     budget = sum(model.cost_range()) / 2.5
     network = model.export(budget).eval()
-    with model.router.replay(dict(zip(model.choices(), model.likeliest_path(budget), strict=True))):
+    with model.router.replay(model.best_route(budget)):
         assert torch.equal(network(images), model.eval()(images).logits)
     assert not hasattr(network, "router")
     assert not any(isinstance(module, router.Choice) for module in network.modules())
@@ -182,7 +170,7 @@ def test_a_space_reads_from_a_file_as_people_save_it(tmp_path):
         ({"strides": [1]}, "one entry for each stage"),
         ({"kernals": [3]}, "kernels"),
         ({"widths": None}, "widths is missing"),
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
     ],
 )
 def test_a_wrong_space_is_refused_naming_the_field(change, message):
@@ -216,13 +204,13 @@ def test_a_network_that_starts_small_has_silent_branches_and_3x3_kernels_that_ca
     assert kernel.grad[:, 0, 0, 0].any()
 
 
-def test_softening_keeps_the_likeliest_path_of_every_budget():
+def test_softening_keeps_the_best_route_of_every_budget():
     torch.manual_seed(0)
     model = zoo.create_model("proxyless", space="small", num_classes=10)
-    for choice in model.choices().values():
+    for choice in model.gates().values():
         choice.logits.data.normal_(std=300)
     budgets = torch.linspace(*model.cost_range(), 10)[1:-1].tolist()
-    before = [model.likeliest_path(budget) for budget in budgets]
-    model.flatten_logits()
-    assert [model.likeliest_path(budget) for budget in budgets] == before
-    assert all(choice.logits.softmax(0).min() > 0.05 for choice in model.choices().values())
+    before = [model.best_route(budget) for budget in budgets]
+    model.start_search(trained=True)
+    assert [model.best_route(budget) for budget in budgets] == before
+    assert all(choice.logits.softmax(0).min() > 0.05 for choice in model.gates().values())

@@ -7,7 +7,6 @@ import re
 import shlex
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -16,11 +15,8 @@ import pytest
 import zoo
 from tests.models.server import Server
 from zoo.cli import main
-from zoo.latency import open_table, published
-from zoo.nas.pricing import price
-from zoo.settings import Settings
-from zoo.training.world import World
-from zoo.util.console import Console
+from zoo.costs import authors, open_table
+from zoo.supernets.pricing import price_search
 
 SPACE = {"widths": [8], "depths": [2], "strides": [2], "kernels": [3, 5], "expansions": [2], "stem": 8, "first": 0}
 SPACE["head"] = 16
@@ -55,7 +51,12 @@ PUBLISHED = Path(__file__).parents[3] / "shared" / "proxylessnas" / "mobile_trim
 
 def costs(table, image_size=16):
     model = zoo.create_model("proxyless", num_classes=5, space=SPACE, image_size=image_size, latency_table=table)
-    return model.fixed_cost, model.costs()
+    return costs_of(model)
+
+
+def costs_of(model):
+    rows = [gate.costs for gate in model.gates().values()]
+    return model.cost_table(dict.fromkeys(model.gates(), 0)) - sum(row[0] for row in rows), rows
 
 
 def write(folder, content, name="table.csv"):
@@ -71,8 +72,7 @@ SAVED = {
     "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "title and empty rows": "My phone, in May;\n;\n" + GERMAN.replace("\n", "\n;\n"),
     "other letter case": CLEAN.upper(),
-    "tabs in UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "a Windows code page in the notes": ("Gerät;\n" + GERMAN.replace("1,5", "1,5;größer")).encode("cp1252"),
+    "tabs": CLEAN.replace(",", "\t"),
     "old Mac line ends": CLEAN.replace("\n", "\r"),
     "notes and units": "Note,Layer,Latency (ms)\n" + "".join(f"ok,{n}, {t} ms\n" for n, t in TIMES.items()),
     "the authors' YAML": THEIRS,
@@ -112,11 +112,12 @@ def test_another_resolution_is_refused(tmp_path):
         (CLEAN + "block-8x8x8-k5e2c8s2,9\n", "k5e2c8s2 is given twice, as 3.5 and as 9"),
         (CLEAN.replace("3.5", "3,5"), "split by a comma"),
         (GERMAN.replace("1234,5", "1.234"), "ambiguous"),
-        (GERMAN.replace("1234,5", "1\xa0234,5").encode("cp1252"), "line 6 cannot be decoded"),
-        (("# é\n" + THEIRS).encode("cp1252"), "cannot be decoded"),
+        (GERMAN.replace("1234,5", "1\xa0234,5").encode("cp1252"), "save it as UTF-8"),
+        (("# é\n" + THEIRS).encode("cp1252"), "save it as UTF-8"),
         ("", "empty"),
         ("<html>Sign in</html>", "nor a CSV file"),
-        ('{"format": "dynamic-zoo latency table", "version": 2}', "upgrade"),
+        ('{"format": "dynamic-zoo cost table", "version": 3}', "upgrade"),
+        ('{"format": "dynamic-zoo cost table", "version": 2, "unit": "ms", "layers": {"x": -1}}', "layers.x must be"),
         (THEIRS + "x: !!python/object/apply:os.getcwd []\n", "python/object"),
     ],
 )
@@ -160,7 +161,7 @@ def test_a_table_survives_saving_alone_and_inside_a_model(tmp_path):
     assert costs(table.save(tmp_path / "latency.json")) == COSTS
     model = zoo.create_model("proxyless", num_classes=5, space=SPACE, image_size=16, latency_table=table)
     again = zoo.create_model(zoo.save_model(model, tmp_path / "model"))
-    assert (again.fixed_cost, again.costs()) == COSTS
+    assert costs_of(again) == COSTS
     assert again.cost_unit == "ms"
 
 
@@ -171,8 +172,8 @@ def test_the_authors_table_downloads_by_name_once(tmp_path, monkeypatch):
     digest = hashlib.sha1(b"blob %d\0" % len(body) + body).hexdigest()
     with Server() as server:
         server.files["/mobile_trim.yaml"] = body
-        monkeypatch.setattr(published, "PUBLISHED_URL", server.url + "/mobile_trim.yaml")
-        monkeypatch.setattr(published, "PUBLISHED_HASH", f"git-sha1:{digest}")
+        monkeypatch.setattr(authors, "PUBLISHED_URL", server.url + "/mobile_trim.yaml")
+        monkeypatch.setattr(authors, "PUBLISHED_HASH", f"git-sha1:{digest}")
         assert costs("mobile") == costs("mobile") == COSTS
         assert server.gets["/mobile_trim.yaml"] == 1
 
@@ -180,27 +181,37 @@ def test_the_authors_table_downloads_by_name_once(tmp_path, monkeypatch):
 @pytest.mark.skipif(not PUBLISHED.exists(), reason="the authors' table has no licence, so it is not in this repository")
 def test_the_published_table_prices_the_papers_space():
     body = PUBLISHED.read_bytes()
-    assert f"git-sha1:{hashlib.sha1(b'blob %d%c' % (len(body), 0) + body).hexdigest()}" == published.PUBLISHED_HASH
+    assert f"git-sha1:{hashlib.sha1(b'blob %d%c' % (len(body), 0) + body).hexdigest()}" == authors.PUBLISHED_HASH
     model = zoo.create_model("proxyless", latency_table=PUBLISHED)
-    expected = model.router.expected_cost().item() + model.fixed_cost
+    expected = model.router.expected_cost().item() + costs_of(model)[0]
     assert (*model.cost_range(), expected) == pytest.approx((29.609, 191.030, 113.988), abs=1e-3)
 
 
 def test_the_authors_classifier_is_scaled_to_other_classes_and_a_search_says_so(tmp_path, capsys):
     table = open_table(write(tmp_path, THEIRS, "phone.yaml"))
     model = zoo.create_model("proxyless", num_classes=20, space=SPACE, image_size=16, latency_table=table)
-    assert model.fixed_cost == COSTS[0] + 3 * 0.125
-    assert zoo.create_model(zoo.save_model(model, tmp_path / "model")).fixed_cost == model.fixed_cost
-    assert table.note(model.space.layers(16, 3, 5)[0]) is None
+    assert costs_of(model)[0] == COSTS[0] + 3 * 0.125
+    assert costs_of(zoo.create_model(zoo.save_model(model, tmp_path / "model"))) == costs_of(model)
     with pytest.raises(zoo.InputError, match="no entry for classifier"):  # A CSV table's owner can time it.
         zoo.create_model("proxyless", num_classes=20, space=SPACE, image_size=16, latency_table=write(tmp_path, CLEAN))
 
-    data = SimpleNamespace(image_size=16, channels=3, classes=range(20))
-    price(model, Settings(latency_table=str(tmp_path / "phone.yaml")), data, World(), None, Console(True))
+    price_search(model, tmp_path / "phone.yaml")
     assert "(0.125 ms for 5 classes) is scaled to 0.5 ms for 20" in capsys.readouterr().err
 
 
 def test_a_released_table_with_a_negative_cost_for_each_layer_keeps_its_prices(tmp_path):
-    stored = open_table(write(tmp_path, CLEAN)).to_dict()
-    stored["calibration"] |= {"scale": 2, "per_layer": -0.5, "overhead": -0.25}
+    stored = {"format": "dynamic-zoo latency table", "version": 1, "origin": "csv", "unit": "ms", "hardware": {}}
+    stored["entries"] = {name: {"ms": ms, "spread": None} for name, ms in TIMES.items()}
+    stored["calibration"] = {"scale": 2, "per_layer": -0.5, "overhead": -0.25}
     assert costs(stored) == (2.5 + 0.5 + 0 - 0.25, [(4.0, 6.5), (1.0, 2468.5, 0.0)])
+
+
+def test_the_stored_tables_of_each_version_open():
+    run = Path(__file__).parents[1] / "stored_v1" / "finished"
+    old, supernet = json.loads((run / "latency.json").read_text()), zoo.create_model(run / "supernet")
+    summary = json.loads((run / "summary.json").read_text())
+    for source in (run / "latency.json", old):
+        supernet.price(source)
+        assert supernet.cost_table(supernet.checked(summary["path"])) == pytest.approx(summary["predicted_ms"])
+    new = open_table(Path(__file__).with_name("table_v2.json"))  # Never write it again.
+    assert (new.unit, new({"width": 1, "depth": 2}), new.setup.runtime) == ("ms", 6.75, "onnxruntime")

@@ -4,15 +4,15 @@ from typing import Annotated, Any
 
 from torch import nn
 
-from zoo.elastic.axes import axes_of
-from zoo.elastic.blocks import ElasticBlock, Widths, cut
-from zoo.elastic.rules import elastic_rule, shortcut_of
-from zoo.elastic.supernet import MAX_CANDIDATES, Elastic
 from zoo.errors import InputError
+from zoo.supernets.elastic.axes import axes_of
+from zoo.supernets.elastic.blocks import ElasticBlock, Widths, cut
+from zoo.supernets.elastic.rules import elastic_rule, shortcut_of
+from zoo.supernets.elastic.supernet import MAX_CANDIDATES, Elastic
 from zoo.util.checks import short_repr
 from zoo.util.schema import Amount, Count, Float, Schema, check_version, entries, validate
 
-VERSION = 1
+VERSION = 2  # It added `search.merit_offsets`. A pruned network is still written as version 1.
 _Widths = Annotated[tuple[Count, ...], entries(0, 8)] | None
 
 
@@ -22,7 +22,11 @@ class _Search(Schema):
     target: Float | None = None
     latency_loss: str = "budget"
     latency_weight: Float | None = None
+    merit_offsets: Any = None
     cost_price: Amount = 0.0
+
+
+_RENAMED = {"latency_table": "costs", "target_ms": "target"}  # The keys of `search` that are not the options' names.
 
 
 class Layout(Schema):
@@ -44,15 +48,9 @@ def layout_of(model: Any) -> dict[str, Any] | None:
     """The entry for a supernet or an export. None for any other model."""
     if not isinstance(model, Elastic):
         widths = vars(model).get("zoo_widths")
-        return None if widths is None else {"version": VERSION, "widths": widths}
-    search = {
-        "candidates": {name: block.widths for name, block in model.blocks().items()},
-        "costs": model.latency_table and model.latency_table.to_dict(),
-        "target": model.target_ms,
-        "latency_loss": model.latency_loss,
-        "latency_weight": model.latency_weight,
-        "cost_price": model.cost_price,
-    }
+        return None if widths is None else {"version": 1, "widths": widths}
+    search: dict[str, Any] = {"candidates": {name: block.widths for name, block in model.blocks().items()}}
+    search |= {_RENAMED.get(key, key): value for key, value in model.search_options().items()}
     return {"version": VERSION, "widths": vars(model.model).get("zoo_widths", {}), "search": search}
 
 
@@ -89,7 +87,8 @@ def reshape(model: Any, layout: Layout) -> None:
 def as_supernet(model: Any, layout: Layout, seed: int | None) -> Elastic:
     """The saved supernet, from a model that `reshape` has prepared."""
     assert layout.search
-    supernet = Elastic(model, model.pretrained_cfg["input_size"], layout.search.costs, seed)
-    supernet.steer(layout.search.target, layout.search.latency_loss, layout.search.latency_weight)
-    supernet.cost_price = layout.search.cost_price
+    supernet, search = Elastic(model, model.pretrained_cfg["input_size"], seed), layout.search
+    supernet.configure(
+        search.costs, search.target, search.latency_loss, search.latency_weight, search.merit_offsets, search.cost_price
+    )
     return supernet

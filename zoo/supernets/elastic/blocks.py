@@ -1,6 +1,5 @@
 """A block as a choice among slices of its own weights, and the physically smaller block that a slice stands for."""
 
-import copy
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 import router
-from zoo.elastic.axes import Axis, axes_of, owner, rounded_width, sliced
-from zoo.elastic.rules import shortcut_of
+from zoo.extraction.copying import copy_of
+from zoo.supernets.elastic.axes import Axis, axes_of, rounded_width, sliced
+from zoo.supernets.elastic.rules import shortcut_of
+from zoo.supernets.slicing import changed, copy_with
 
 # The channels kept on each of a block's axes, or None for a dropped block.
 Widths = tuple[int, ...] | None
@@ -28,19 +29,12 @@ def candidate_widths(block: nn.Module, shares: Sequence[float]) -> list[Widths]:
 def cut(block: nn.Module, widths: Widths) -> nn.Module:
     """A smaller copy of the block, of the same class. For a dropped block, a sequence of its shortcut's layers."""
     if widths is None:
-        layers = OrderedDict((name, copy.deepcopy(getattr(block, name))) for name in shortcut_of(block) or ())
+        layers = OrderedDict((name, copy_of(getattr(block, name))) for name in shortcut_of(block) or ())
         for layer in layers.values():
             if hasattr(layer, "inplace"):  # Its input is now the block's, which the layer before needs for backward.
                 layer.inplace = False
         return nn.Sequential(layers).train(block.training)
-    block = copy.deepcopy(block)
-    tensors, attributes = sliced(block, axes_of(block), widths)
-    for path, tensor in tensors.items():
-        old, new = getattr(*owner(block, path)), tensor.clone(memory_format=torch.contiguous_format)
-        setattr(*owner(block, path), nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new)
-    for path, value in attributes.items():
-        setattr(*owner(block, path), value)
-    return block
+    return copy_with(block, sliced(block, axes_of(block), widths))
 
 
 @dataclass(eq=False)
@@ -70,27 +64,15 @@ class _Run(nn.Module):
 
 def _run(shared: _Shared, widths: Widths, x: Tensor, keep_statistics: bool = False) -> Tensor:
     block = shared.block
-    if widths is None:
-        for index, name in enumerate(shared.shortcut):
-            layer = getattr(block, name)
-            copies = {key: buffer.clone() for key, buffer in layer.named_buffers()} if keep_statistics else {}
-            x = _call(layer, copies, x.clone() if index == 0 and getattr(layer, "inplace", False) else x)
-        return x
-    tensors, attributes = sliced(block, shared.axes, widths)
+    changes = {} if widths is None else sliced(block, shared.axes, widths)
     if keep_statistics:
-        tensors |= {path: tensors.get(path, buffer).clone() for path, buffer in block.named_buffers()}
-    before = {path: getattr(*owner(block, path)) for path in attributes}
-    try:
-        for path, value in attributes.items():
-            setattr(*owner(block, path), value)
-        return _call(block, tensors, x)
-    finally:
-        for path, value in before.items():
-            setattr(*owner(block, path), value)
-
-
-def _call(module: nn.Module, tensors: dict[str, Tensor], x: Tensor) -> Tensor:
-    return torch.func.functional_call(module, tensors, (x,), tie_weights=False) if tensors else module(x)
+        changes |= {path: changes.get(path, buffer).clone() for path, buffer in block.named_buffers()}
+    with changed(block, changes):
+        if widths is not None:
+            return block(x)
+        for index, layer in enumerate(getattr(block, name) for name in shared.shortcut):
+            x = layer(x.clone() if index == 0 and getattr(layer, "inplace", False) else x)
+        return x
 
 
 class Slice(nn.Module):
@@ -105,6 +87,9 @@ class Slice(nn.Module):
         if shared.checkpointing and shared.drawn and self.training and self.widths is not None:
             return router.checkpoint(_Run(shared, self.widths), x, reentrant=shared.checkpointing == "reentrant")
         return _run(shared, self.widths, x, keep_statistics=not shared.drawn)
+
+    def extracted(self) -> nn.Module:
+        return cut(self.shared.block, self.widths)
 
     def extra_repr(self) -> str:
         """Such as "64", or "3h/512" for 3 heads and 512 hidden channels."""

@@ -103,11 +103,11 @@ def test_an_export_equals_the_supernet_on_its_path_and_owns_its_weights(expansio
 
 def test_it_stores_each_weight_once_and_survives_saving_and_copying(tmp_path):
     model = stir(supernet()).float().eval()
-    model.cost_price = 2.5
+    model.merits = merits = {gate: [0.5, 1, 2, 0, -3][:count] for gate, count in model.cost_table.options.items()}
     largest = model.subnet([3, 3, 3])
-    assert len(router.strip(model.state_dict())) == len(largest.state_dict()) + len(model.choices())
+    assert len(router.strip(model.state_dict())) == len(largest.state_dict()) + len(model.gates())
     opened = zoo.create_model(zoo.save_model(model, tmp_path)).eval()
-    assert opened.cost_price == 2.5
+    assert opened.merits == merits
     for other in (opened, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         other.load_state_dict(other.state_dict())
         assert len(list(other.parameters())) == len(list(model.parameters()))
@@ -128,6 +128,6 @@ def test_update_bn_measures_a_slice_as_it_does_the_export():
     model = stir(supernet())
     network, batches = model.subnet([0, 2, 0]), [images(seed) for seed in range(3)]
     update_bn(batches, network)
-    with model.router.replay(dict(zip(model.choices(), [0, 2, 0], strict=True))):
+    with model.router.replay(dict(zip(model.gates(), [0, 2, 0], strict=True))):
         update_bn(batches, model)
         torch.testing.assert_close(model.eval()(images()).logits, network.eval()(images()))

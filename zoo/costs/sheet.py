@@ -5,17 +5,19 @@ import io
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
+from zoo.costs.layers import Ms, is_key, key_of
 from zoo.costs.measuring import keep_scale, private_randomness
-from zoo.costs.onnx_export import import_extra, own_onnx
+from zoo.costs.onnx_export import onnx_bytes
+from zoo.costs.table import CostTable
 from zoo.errors import InputError
-from zoo.latency.table import VERSION, Entry, Ms, Table, distinct_layers, is_key
 from zoo.models.layers import Layer
 from zoo.models.mbconv import build_layer
-from zoo.models.space import Space
 from zoo.util.checks import short_repr
 from zoo.util.files import atomic_write
 from zoo.util.schema import check_version, validate
@@ -28,6 +30,7 @@ _AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}")
 _PLAIN = re.compile(r"[-+]?(\d+|(?=[.,]\d))(?:(?P<mark>[.,])\d*)?(e[-+]?\d+)?|[-+]?(nan|inf|infinity)")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?P<group>[.,' ])\d{3}((?P=group)\d{3})*(?:(?!(?P=group))(?P<mark>[.,])\d+)?")
 SHEET_NAME = "latency.csv"
+VERSION = 1
 
 
 def _read(entry: str, text: str) -> tuple[float, str | None]:
@@ -83,8 +86,6 @@ def _layer_rows(sheet: Sheet) -> Iterator[tuple[int, str, str]]:
         key, time = cells.get(layer, "").removesuffix(".onnx"), cells.get(ms, "")
         if not is_key(key) and not (time and _LAYER_LIKE.match(key[:100])):
             continue  # A note, a total or the header again. If it was meant as a layer, that layer is missed later.
-        if "\ufffd" in key + time:
-            raise InputError(f"line {line} cannot be decoded as text; save the sheet as CSV in UTF-8")
         if not is_key(key):
             raise InputError(f"line {line}: {key[:100]!r} is not a layer's name, such as block-112x112x16-k5e3c32s2")
         spilled = ms + 1 not in named or len(raw) > len(sheet.header)
@@ -99,17 +100,15 @@ def _layer_rows(sheet: Sheet) -> Iterator[tuple[int, str, str]]:
         yield line, key, time
 
 
-def read_times_sheet(path: Path) -> Table | None:
-    """The table in a CSV file. None if the file has no header with the columns layer and ms."""
-    # Names and times are ASCII, so a spreadsheet's own code page can only spoil the notes, which nobody reads.
-    text = read_text(path, errors="replace")
+def read_sheet(text: str) -> CostTable | None:
+    """The table in a CSV file's text. None if it has no header with the columns layer and ms."""
     if not (sheet := parse_sheet(text, lambda header: "layer" in header and any(map(_TIME.fullmatch, header)))):
         return None
     if not (rows := list(_layer_rows(sheet))):
         raise InputError("it has a header, but no layers; `zoo profile --template` writes their rows")
     times = _read_times({f"{key} (line {line})": time for line, key, time in rows}, sheet.delimiter)
     once = unique_keys((key, time) for (_, key, _), time in zip(rows, times, strict=True))
-    return Table("csv", {key: Entry(time) for key, time in once.items()})
+    return CostTable("ms", layers=once, origin="csv")
 
 
 def _sheet(layers: dict[str, Layer]) -> bytes:
@@ -130,25 +129,17 @@ def _is_untouched(path: Path) -> bool:
 
 
 def write_template(
-    space: Space,
-    image_size: int,
-    in_chans: int,
-    num_classes: int,
-    path: str | os.PathLike[str],
-    batch_size: int = 1,
-    force: bool = False,
+    each_layer: Iterable[Layer], path: str | os.PathLike[str], batch_size: int = 1, force: bool = False
 ) -> tuple[Path, int]:
     """Writes an empty table at or in `path`, and each layer as ONNX beside it. Returns the file and its rows."""
-    import_extra("onnx")
     path = Path(path).expanduser()
     if path.suffix.lower() != ".csv":
         path /= SHEET_NAME
     if os.path.exists(path) and not force and not _is_untouched(path):
         raise InputError(f"{path} exists, and may be filled in. Give another --output, or --force to replace it")
-    layers = distinct_layers(space, image_size, in_chans, num_classes)
+    layers = {key_of(layer): layer for layer in dict.fromkeys(each_layer)}
     with private_randomness():
         for key, layer in layers.items():
-            model = own_onnx(keep_scale(build_layer(layer)), [batch_size, layer.in_width, layer.in_size, layer.in_size])
-            assert model is not None
+            model = onnx_bytes(keep_scale(build_layer(layer)), [torch.zeros(batch_size, *layer.in_shape)])
             atomic_write(path.parent / "layers" / f"{key}.onnx", model)
     return atomic_write(path, _sheet(layers)), len(layers)

@@ -1,43 +1,44 @@
 """`make_elastic`, and the supernet that it returns."""
 
-import copy
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import router
 from router.gate_base import named_gates
+from zoo.costs import CostTable, Route, Setup
 from zoo.depth.rules import likely_blocks, split_blocks, type_name
-from zoo.elastic.axes import axes_of, sort_channels
-from zoo.elastic.blocks import ElasticBlock, candidate_widths, cut
-from zoo.elastic.pieces import Pieces, with_blocks
-from zoo.elastic.pricing import DEFAULT_SECONDS, Costs, count_costs, measure_costs
-from zoo.elastic.rules import elastic_rule
 from zoo.errors import InputError
-from zoo.latency import Setup
+from zoo.extraction.copying import copy_of
+from zoo.extraction.fixing import fix_gates
 from zoo.models.from_torchvision import add_timm_attributes
 from zoo.models.published import per_channel
-from zoo.models.searchable import Output, Searchable
-from zoo.util.checks import MAX_IMAGE_SIZE, check_int, check_number, short_repr
+from zoo.supernets.base import Output, Supernet
+from zoo.supernets.elastic.axes import axes_of, sort_channels
+from zoo.supernets.elastic.blocks import ElasticBlock, candidate_widths
+from zoo.supernets.elastic.rules import elastic_rule
+from zoo.util.checks import MAX_IMAGE_SIZE, check_int, check_number, one_line, short_repr
 
 WIDTHS = (0.25, 0.5, 0.75, 1.0)
 MAX_CANDIDATES = 64
 
 
-class Elastic(Searchable):
-    """A model whose blocks are `ElasticBlock`s. Costs are for images of `input_size`: (channels, height, width).
+class Elastic(Supernet):
+    """A trained model whose blocks are `ElasticBlock`s. `fresh` says that no search has trained it yet."""
 
-    `latency_table` holds the measured costs, and is None while they are MACs.
-    """
+    # People prune a trained model when they have few images, and then steps are what is short.
+    search_defaults: Mapping[str, Any] = {"batch_size": 64, "keep": "best", "warmup_epochs": 0.0}
 
-    def __init__(self, model: Any, input_size: Sequence[int], costs: Any = None, seed: int | None = None) -> None:
+    def __init__(self, model: Any, input_size: Sequence[int], seed: int | None = None, fresh: bool = False) -> None:
         super().__init__()
-        self.model, self.input_size, self.training = model, tuple(input_size), model.training
-        self.price(costs)
+        self.model, self.input_size, self.training, self.fresh = model, tuple(input_size), model.training, fresh
+        self.price(None)
         router.attach(self, seed)
 
     @property
@@ -66,8 +67,8 @@ class Elastic(Searchable):
     def labels(self) -> dict[str, list[str]]:
         return {name: [each.extra_repr() for each in block.candidates] for name, block in self.blocks().items()}
 
-    def sizes(self) -> list[tuple[float, ...]]:
-        return [tuple(row.values()) for row in count_costs(Pieces(self.model, self.input_size)).blocks.values()]
+    def whole(self) -> nn.Module | None:
+        return self.subnet({name: gate.num_branches - 1 for name, gate in self.gates().items()}) if self.fresh else None
 
     @torch.no_grad()
     def inherit(self, whole: nn.Module) -> None:
@@ -87,38 +88,32 @@ class Elastic(Searchable):
         for block in self.blocks().values():
             block.shared.checkpointing = ("reentrant" if reentrant else "default") if enable else None
 
-    def price(self, source: Setup | Costs | Mapping[str, Any] | None, *, seconds: float = DEFAULT_SECONDS) -> None:
-        """Gives the choices their costs.
+    def time_costs(self, setup: Setup, seconds: float) -> CostTable:
+        table = super().time_costs(setup, seconds)
+        # A wider slice does all that a narrower one does, so a lower time for it is noise.
+        rising = [(gates, np.maximum.accumulate(costs) if len(gates) == 1 else costs) for gates, costs in table.terms]
+        return replace(table, terms=rising)
 
-        With None they are millions of MACs. With a `Setup` they are ms, timed here for at least `seconds`. An earlier
-        `latency_table`, or its `to_dict()`, restores those.
-        """
-        if source is None:
-            costs = count_costs(Pieces(self.model, self.input_size))
-        elif isinstance(source, Setup):
-            costs = measure_costs(Pieces(self.model, self.input_size, source.batch_size), source, seconds)
-        else:
-            costs = source if isinstance(source, Costs) else Costs.from_dict(source)
-            costs.check(self.labels(), self.input_size)
-        for name, block in self.blocks().items():
-            block.costs = costs.blocks[name].values()
-        self.fixed_cost, self.cost_unit = costs.fixed, costs.unit
-        self.latency_table = None if source is None else costs
-
-    def subnet(self, path: Sequence[int]) -> nn.Module:
+    def subnet(self, route: Route) -> nn.Module:
         """A model of the original's class, with smaller blocks and no router. `architecture` lists their widths."""
-        blocks, labels = self.blocks(), self.labels()
-        if len(path) != len(blocks):
-            raise InputError(f"a path of this supernet has {len(blocks)} entries, not {len(path)}")
-        picks = {
-            name: check_int(f"the candidate of {name}", int(pick), 0, len(labels[name]) - 1)
-            for name, pick in zip(blocks, path, strict=True)
-        }
+        picks = dict(zip(blocks := self.blocks(), self.checked(route).values(), strict=True))
+        network, labels = fix_gates(self.model, picks), self.labels()
         widths = {name: blocks[name].widths[pick] for name, pick in picks.items()}
-        network = with_blocks(self.model, {name: cut(blocks[name].block, widths[name]) for name in blocks})
         network.zoo_widths = getattr(network, "zoo_widths", {}) | widths
         network.architecture = " ".join(labels[name][pick] for name, pick in picks.items())
         return network
+
+
+@torch.no_grad()
+def _check_classifier(model: nn.Module, input_size: tuple[int, int, int]) -> None:
+    training, size = model.training, "x".join(map(str, input_size))
+    try:
+        output = model.eval()(next(model.parameters()).new_zeros(1, *input_size))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise InputError(f"the model cannot take {size} images ({one_line(error)}); give an image_size") from error
+    if not isinstance(output, Tensor):
+        raise InputError("make_elastic takes a classifier, which returns one tensor")
+    model.train(training)
 
 
 def _input_size(model: Any, image_size: Any) -> tuple[int, int, int]:
@@ -175,7 +170,7 @@ def make_elastic(
     """A supernet made from a copy of a trained timm or torchvision model. Its largest route computes what that does.
 
     Each block's inner channels are sorted by importance, and their number becomes a choice, down to dropping the block
-    where it has a shortcut. The widths between blocks stay. Costs start as millions of MACs; see `Elastic.price`.
+    where it has a shortcut. The widths between blocks stay. Costs start as MACs; `price` measures ms.
 
     Args:
         image_size: the side, or (height, width), that the costs are for. By default the model's own.
@@ -190,16 +185,17 @@ def make_elastic(
             "as timm/resnet18 and not sd_resnet18"
         )
     shares, input_size = _shares(widths), _input_size(model, image_size)
-    own: Any = copy.deepcopy(model)
+    own: Any = copy_of(model)
     if not hasattr(own, "pretrained_cfg"):
         add_timm_attributes(own)
     if hasattr(own, "set_grad_checkpointing"):  # A recompute inside a block would run it at its whole width.
         own.set_grad_checkpointing(False)
     with torch.no_grad():
         _convert(own, shares)
+    _check_classifier(own, input_size)
     same_size = tuple(own.pretrained_cfg["input_size"]) == input_size
     stale = ("top1",) if same_size else ("top1", "test_input_size", "test_crop_pct", "pool_size")
     cfg = {key: value for key, value in own.pretrained_cfg.items() if key not in stale} | {"input_size": input_size}
     cfg |= {key: per_channel(cfg[key], input_size[0]) for key in ("mean", "std")}
     own.in_chans, own.pretrained_cfg, own.default_cfg = input_size[0], cfg, cfg
-    return Elastic(own, input_size, seed=seed)
+    return Elastic(own, input_size, seed, fresh=True)

@@ -8,19 +8,24 @@ import numpy as np
 import pytest
 import torch
 
-from tests.latency.test_tables import SPACE, TIMES, costs
+import zoo
+from tests.costs.test_files import SPACE, TIMES, costs
 from zoo.cli import main
+from zoo.costs import Setup, measure, open_table
 from zoo.costs.calibration import calibrate
+from zoo.costs.layers import key_of
 from zoo.costs.setups import batch_for
 from zoo.costs.timing import WARM_RUNS, interleave, summarise, waits_for_host
-from zoo.latency import Setup, measure, open_table, profile
-from zoo.latency.profiling import calibration_networks
-from zoo.latency.table import key_of
 from zoo.models.layers import layers_of
 from zoo.models.space import open_space
+from zoo.supernets.proxyless import calibration_paths
 
 PROFILE = ["profile", "--space", json.dumps(SPACE), "--image-size", "16", "--num-classes", "5", "--seconds", "0.05"]
 SETUPS = [("cpu", "torch"), ("cpu", "onnxruntime")]
+
+
+def supernet(space=SPACE):
+    return zoo.create_model("proxyless", num_classes=5, space=space, image_size=16)
 
 
 @pytest.mark.parametrize(("device", "runtime"), SETUPS)
@@ -29,11 +34,11 @@ def test_profile_records_every_layer_with_its_spread_setup_and_hardware(device, 
     flags = ["--device", device, "--runtime", runtime, "--batch-size", "3", "--threads", "2"]
     assert main([*PROFILE, *flags, "--output", str(path)]) == 0
     stored = json.loads(path.read_text())
-    assert stored["entries"].keys() == TIMES.keys()
-    assert len({entry["ms"] for entry in stored["entries"].values()}) > 1
+    assert stored["layers"].keys() == TIMES.keys()
+    assert len(set(stored["layers"].values())) > 1
     assert stored["setup"] == {"device": device, "runtime": runtime, "batch_size": 3, "threads": 2}
     assert {"cpu", runtime} <= stored["hardware"].keys()
-    assert stored["calibration"]["networks"] == 16
+    assert stored["error"] >= 0 and stored["spread"] >= 0
     assert open_table(path).to_dict() == stored
     assert [len(row) for row in costs(path)[1]] == [2, 3]
 
@@ -56,8 +61,8 @@ def test_a_refused_profile_keeps_the_table_that_was_there(flags, message, tmp_pa
 
 def test_timing_leaves_the_process_and_the_model_as_they_were():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4))
-    state, threads = torch.get_rng_state(), torch.get_num_threads()
-    profile(SPACE, 16, 3, 5, Setup(threads=threads + 1), seconds=0)
+    priced, state, threads = supernet(), torch.get_rng_state(), torch.get_num_threads()
+    priced.price(Setup(threads=threads + 1), seconds=0)
     assert measure(model, (3, 8, 8), seconds=0) > 0
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.get_num_threads() == threads
@@ -105,17 +110,13 @@ def test_calibration_predicts_networks_that_it_did_not_see():
     assert fit.error < 0.01
 
 
-def test_each_layer_gets_its_own_time_and_spread_from_a_scripted_clock(monkeypatch):
-    draws, noisy = random.Random(0), "head-4x4x8-k1c16s1"
-
-    def scripted(chain, _device):
-        return [TIMES.get(name, 1e5) * (draws.uniform(1, 2) if name == noisy else 1) for name, _ in chain[1]]
-
-    monkeypatch.setattr("zoo.costs.timing._times", scripted)
-    entries = dict(profile(SPACE, 16, 3, 5, seconds=0).entries)
-    assert entries.pop(noisy).spread > 0.1
-    assert {key: entry.ms for key, entry in entries.items()} == pytest.approx({key: TIMES[key] for key in entries})
-    assert {entry.spread for entry in entries.values()} == {0}
+def test_each_layer_gets_its_own_time_from_a_scripted_clock(monkeypatch):
+    model = supernet()
+    networks = [layers_of(model.space.architecture(path), 16, 3, 5) for path in calibration_paths(model.space)]
+    times = TIMES | {at: sum(TIMES[key_of(layer)] for layer in layers) for at, layers in enumerate(networks)}
+    monkeypatch.setattr("zoo.costs.timing._times", lambda chain, _: [times[name] for name, _ in chain[1]])
+    model.price(Setup(), seconds=0)
+    assert model.cost_table.layers == pytest.approx(TIMES, rel=1e-4) and model.cost_table.spread == 0
 
 
 def test_a_gpu_is_timed_on_more_images_the_smaller_they_are():
@@ -156,7 +157,7 @@ def test_no_term_of_a_fit_is_negative_where_deep_networks_are_slower_than_their_
 
 def test_the_cost_of_timing_a_layer_alone_is_taken_out_and_the_cheapest_network_is_priced_right(monkeypatch):
     space = open_space(SPACE | {"depths": [6], "kernels": [3, 5, 7]})
-    fitted = [layers_of(architecture, 16, 3, 5) for architecture in calibration_networks(space)]
+    fitted = [layers_of(space.architecture(path), 16, 3, 5) for path in calibration_paths(space)]
     truth = {key_of(layer): 0.01 + layer.macs / 1e5 for layers in fitted for layer in layers}
     cheapest = layers_of(space.architecture([0, 3, 3, 3, 3, 3]), 16, 3, 5)
     assert cheapest in fitted
@@ -165,7 +166,6 @@ def test_the_cost_of_timing_a_layer_alone_is_taken_out_and_the_cheapest_network_
         return sum(truth[key_of(layer)] for layer in fitted[name]) if isinstance(name, int) else truth[name] + 0.02
 
     monkeypatch.setattr("zoo.costs.timing._times", lambda chain, _: [seconds(name) for name, _ in chain[1]])
-    table = profile(space, 16, 3, 5, seconds=0)
-    assert min(table.calibration.per_layer, table.overhead) >= 0
-    assert table.predict(cheapest) == pytest.approx(sum(truth[key_of(layer)] for layer in cheapest), rel=0.02)
-    assert min(entry.ms for entry in table.entries.values()) > 0
+    (model := supernet(space)).price(Setup(), seconds=0)
+    assert model.cost_table.fixed >= 0 and min(model.cost_table.layers.values()) > 0
+    assert model.cost_range()[0] == pytest.approx(sum(truth[key_of(layer)] for layer in cheapest), rel=0.02)

@@ -12,7 +12,8 @@ from timm.models._efficientnet_blocks import SqueezeExcite
 from torch import Tensor, nn
 from torchvision.ops import SqueezeExcitation
 
-from zoo.elastic.rules import attention_of, elastic_rule
+from zoo.supernets.elastic.rules import attention_of, elastic_rule
+from zoo.supernets.slicing import owner
 
 _SQUEEZES = {SqueezeExcite: ("conv_reduce", "conv_expand"), SqueezeExcitation: ("fc1", "fc2")}
 _INPUTS, _OUTPUTS = ("in_channels", "in_features"), ("out_channels", "out_features")
@@ -120,12 +121,6 @@ def axes_of(block: nn.Module) -> list[Axis]:
     return heads + _chain_axes(block, [name for name in rule.chain.split() if getattr(block, name, None) is not None])
 
 
-def owner(block: nn.Module, path: str) -> tuple[nn.Module, str]:
-    """The layer that holds a tensor or an attribute, and its name there."""
-    layer, _, name = path.rpartition(".")
-    return block.get_submodule(layer), name
-
-
 def _gain(norm: Any) -> Tensor:
     """The factor by which a BatchNorm multiplies each channel in eval mode."""
     return (1 if norm.weight is None else norm.weight.float()) * (norm.running_var.float() + norm.eps).rsqrt()
@@ -163,7 +158,7 @@ def sort_channels(block: nn.Module, axes: Sequence[Axis]) -> None:
             tensor.copy_(tensor.unflatten(dim, (repeats, -1)).index_select(dim + 1, order).flatten(dim, dim + 1))
 
 
-def sliced(block: nn.Module, axes: Sequence[Axis], widths: Sequence[int]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def sliced(block: nn.Module, axes: Sequence[Axis], widths: Sequence[int]) -> dict[str, Any]:
     """The tensors and the attributes that change when each axis keeps its first channels, by path."""
     tensors: dict[str, Tensor] = {}
     attributes: dict[str, Any] = {}
@@ -179,7 +174,7 @@ def sliced(block: nn.Module, axes: Sequence[Axis], widths: Sequence[int]) -> tup
         for path in axis.attributes:
             value = getattr(*owner(block, path))
             attributes[path] = (width,) if isinstance(value, tuple) else value and value * width // axis.size
-    return tensors, attributes
+    return tensors | attributes
 
 
 def rounded_width(axis: Axis, share: float) -> int:

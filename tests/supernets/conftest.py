@@ -1,0 +1,1 @@
+from tests.costs.conftest import seeded, timed_briefly  # noqa: F401

@@ -1,0 +1,3 @@
+from zoo.supernets.elastic import Elastic, make_elastic
+
+__all__ = ["Elastic", "make_elastic"]

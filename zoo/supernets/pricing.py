@@ -1,0 +1,89 @@
+"""Prices a supernet as the trainer's flags ask, and times the network that a search found."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from zoo.costs import Setup, measure_modules
+from zoo.costs.setups import batch_for, hardware
+from zoo.costs.tape import as_positional
+from zoo.errors import InputError
+from zoo.extraction.recalibration import arguments
+from zoo.supernets.base import Supernet
+from zoo.util.console import warn
+
+NOISE = 0.05  # Of a measured time.
+_FOR_REFERENCE = 0.2  # Seconds of timing, where no budget depends on the result.
+
+
+class Timing(NamedTuple):
+    """A network's ms, how they were measured, and whether the supernet's costs are this hardware's own such ms."""
+
+    ms: float
+    setup: str
+    checks_budget: bool
+
+
+def setup_for(supernet: Supernet, device: str, runtime: str | None) -> Setup:
+    """How to time it for a job on this type of device. ONNX Runtime is timed on the CPU."""
+    device, side = "cpu" if runtime == "onnxruntime" else device, max(supernet.input_size[1:], default=224)
+    return Setup(device, runtime or "torch", batch_for(device, side))  # type: ignore[arg-type]
+
+
+def price_search(
+    supernet: Supernet,
+    table: Any = None,
+    macs: bool = False,
+    runtime: str | None = None,
+    device: str = "cpu",
+    say: Callable[[str], None] = print,
+) -> None:
+    """Takes `table`, or counts `macs`, or measures here. With no `runtime`, a supernet that has times keeps them."""
+    if table is not None or macs:
+        supernet.price(table)
+        if runtime and (setup := supernet.cost_table.setup) and setup.runtime != runtime:
+            raise InputError(
+                f"--runtime is {runtime}, but the table was measured in {setup.runtime}. "
+                "Leave out one of --runtime and --latency-table."
+            )
+    elif (runtime or supernet.cost_table.unit != "ms") and supernet.cost_table.origin != "given":
+        say(f"Measuring every candidate's latency here ({(setup := setup_for(supernet, device, runtime))}) ...")
+        supernet.price(setup)
+    if supernet.cost_table.note:
+        warn(supernet.cost_table.note)
+
+
+def _own_setup(supernet: Supernet, device: str) -> Setup | None:
+    """How the supernet's table was measured, if this job can measure in that way."""
+    if (setup := supernet.cost_table.setup) and (kind := setup.device.partition(":")[0]) in ("cpu", device):
+        return replace(setup, device=kind)
+    return None
+
+
+def checks_budget(supernet: Supernet, device: str = "cpu") -> bool:
+    setup, there = _own_setup(supernet, device), supernet.cost_table.hardware
+    return setup is not None and all(hardware(setup).get(part) == there.get(part) for part in ("cpu", "gpu"))
+
+
+def timed(supernet: Supernet, network: nn.Module, device: str = "cpu", runtime: str | None = None) -> Timing:
+    """Times one of the supernet's networks on this machine: as its table was timed, where that is possible."""
+    setup, checks = (
+        _own_setup(supernet, device) or setup_for(supernet, device, runtime),
+        checks_budget(supernet, device),
+    )
+    piece = as_positional(network, *arguments(supernet.example(setup.batch_size)))
+    (ms,) = measure_modules([piece], setup) if checks else measure_modules([piece], setup, seconds=_FOR_REFERENCE)
+    return Timing(ms, str(setup), checks)
+
+
+def overrun(measured: float, predicted: float, budget: float) -> str | None:
+    """A sentence, if a network is over its budget by more than the noise of timing."""
+    if measured <= budget * (1 + NOISE):
+        return None
+    return (
+        f"the network takes {measured:.4g} ms, {measured / budget - 1:.0%} over its budget of {budget:g}. The table "
+        "predicts it badly, or this machine is busier than when the table was measured. If it is not busy, "
+        f"ask for --target-ms {budget * predicted / measured:.3g}."
+    )
