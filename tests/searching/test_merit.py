@@ -3,9 +3,22 @@
 import numpy as np
 import pytest
 
-from zoo.nas.merit import measured_merits, prior_merits
+from tests.searching.planted import model_and_costs
+from tests.searching.test_searcher import chain
+from zoo.searching.merit import fit, prior_merits
+from zoo.searching.space import SearchSpace
 
 COUNTS = [3, 3, 2, 4, 3]
+
+
+def space_of(model, costs):
+    return SearchSpace(model.router.gates, costs, 99, {name: np.zeros(n) for name, n in costs.options.items()})
+
+
+def measured_merits(found, counts):
+    rows = [[0] * count for count in counts]
+    named = [[({str(at): pick for at, pick in enumerate(path)}, loss) for path, loss in each] for each in found]
+    return list(fit(named, space_of(*chain(rows, rows))).proved.values())
 
 
 def comparisons(effects, count, noise, seed):
@@ -37,7 +50,18 @@ def test_too_few_comparisons_prove_nothing(count):
 
 
 def test_the_prior_has_diminishing_returns_and_favours_places_that_cannot_be_left_out():
-    required, optional = prior_merits([[1, 2, 5], [0, 1, 4]])
+    required, optional = prior_merits({"a": [1, 2, 5], "b": [0, 1, 4]}).values()
     assert required == pytest.approx([0, 0.5, 1])
     assert optional == pytest.approx(required / 2)
-    assert not prior_merits([[3, 3]])[0].any()
+    assert not prior_merits({"a": [3, 3]})["a"].any()
+
+
+def test_a_candidate_that_holds_a_choice_is_worth_its_best_and_not_its_mean():
+    space, draws = space_of(*model_and_costs()), np.random.default_rng(0)
+
+    def drawn():
+        route = {name: int(draws.integers(len(row))) for name, row in space.start.items()}
+        return route, [1, 2, [0, 4][route["second.candidates.2"]]][route["second"]] + draws.normal(0, 0.01)
+
+    estimate, _, unit = fit([[drawn() for _ in range(4)] for _ in range(60)], space)
+    assert unit * (estimate["second"] - estimate["second"][0]) == pytest.approx([0, -1, 1], abs=0.05)

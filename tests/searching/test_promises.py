@@ -2,7 +2,6 @@
 
 import json
 import re
-from functools import partial
 
 import pytest
 import torch
@@ -13,10 +12,9 @@ import zoo
 from tests.searching.test_search import SPACE, STEER, budget_at
 from tests.training.jobs import SEARCH, SMALL, rows, summary, train_here
 from zoo.cli import main
+from zoo.costs import Setup
 from zoo.job import finish
-from zoo.latency import profile
-from zoo.models.layers import layers_of
-from zoo.nas import pricing, strategies
+from zoo.supernets import Supernet, pricing
 
 
 @pytest.mark.parametrize("estimator", ["compare", "full"])
@@ -24,8 +22,8 @@ def test_one_search_serves_budgets_above_its_own(estimator, shapes, tmp_path, ca
     flags = ["--data", shapes, "--epochs", 6, "--estimator", estimator, "--output", tmp_path]
     assert train_here(*STEER, *flags, "--target-macs", budget_at(0.1)) == 0
     supernet = zoo.create_model(tmp_path / "supernet")
-    assert supernet.likeliest_path(budget_at(0.1)) == summary(tmp_path)["path"]
-    costs = [supernet.cost_of(supernet.likeliest_path(budget_at(share))) for share in (0.1, 0.3, 1)]
+    assert list(supernet.best_route(budget_at(0.1)).values()) == summary(tmp_path)["path"]
+    costs = [supernet.cost_table(supernet.best_route(budget_at(share))) / 1e6 for share in (0.1, 0.3, 1)]
     assert costs[0] < costs[1] <= costs[2]
     capsys.readouterr()
     assert main(["export", str(tmp_path), "--target-macs", str(budget_at(0.1)), "1000"]) == 0
@@ -81,19 +79,16 @@ def test_measured_losses_overrule_both_the_price_and_the_prior(shapes, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("flags", "short", "estimator", "shares"),
+    ("flags", "estimator", "shares"),
     [
-        ([], 100, "compare", True),
-        ([], 5, "full", False),
-        (["--arch-lr", 0.1], 100, "full", False),
-        (["--no-share-weights"], 100, "compare", False),
-        (["--estimator", "two-path", "--share-weights"], 100, "two-path", True),
+        ([], "compare", True),
+        (["--arch-lr", 0.1], "full", False),
+        (["--no-share-weights"], "compare", False),
+        (["--estimator", "two-path", "--share-weights"], "two-path", True),
     ],
 )
-def test_short_runs_compare_shared_weights(flags, short, estimator, shares, shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(strategies, "SHORT_RUN", short)
-    monkeypatch.setattr(pricing, "measure", lambda *_, **__: 1.0)
-    assert train_here(*SEARCH, *flags, "--data", shapes, "--output", tmp_path) == 0
+def test_by_default_a_search_compares_shared_weights(flags, estimator, shares, shapes, tmp_path):
+    assert train_here(*SEARCH, "--finetune-epochs", 0.1, *flags, "--data", shapes, "--output", tmp_path) == 0
     assert f"estimator: {estimator}\n" in (tmp_path / "config.yaml").read_text()
     assert any("shared" in key for key in zoo.create_model(tmp_path / "supernet").state_dict()) == shares
     rates = [row["lr"] for row in rows(tmp_path) if row["phase"] == "search"]
@@ -102,7 +97,9 @@ def test_short_runs_compare_shared_weights(flags, short, estimator, shares, shap
 
 @pytest.fixture(scope="module")
 def table():
-    return profile(SPACE, 12, 1, 3, seconds=0).to_dict()
+    supernet = zoo.create_model("proxyless", num_classes=3, in_chans=1, space=SPACE, image_size=12)
+    supernet.price(Setup(), seconds=0)
+    return supernet.cost_table.to_dict()
 
 
 def search_with(table, shapes, folder, *flags):
@@ -116,9 +113,8 @@ def test_an_overrun_is_told_and_its_advice_meets_the_budget(table, shapes, tmp_p
     supernet = zoo.create_model("proxyless", num_classes=3, in_chans=1, space=SPACE, image_size=12, latency_table=table)
     budget = supernet.cost_range()[1]
 
-    def slower(context, supernet, network):
-        layers = layers_of(network.architecture, 12, 1, 3)
-        return 1.3 * supernet.latency_table.predict(layers), "slowly"
+    def slower(supernet, *_):
+        return pricing.Timing(1.3 * supernet.cost_table(supernet.best_route(supernet.budget)), "slowly", True)
 
     monkeypatch.setattr(finish, "timed", slower)
     assert search_with(table, shapes, tmp_path / "first", "--target-ms", budget) == 0
@@ -128,7 +124,7 @@ def test_an_overrun_is_told_and_its_advice_meets_the_budget(table, shapes, tmp_p
 
 
 def test_this_machines_time_is_no_check_of_another_ones_table(table, shapes, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(pricing, "measure", lambda *_, **__: 1e3)
+    monkeypatch.setattr(pricing, "measure_modules", lambda *_, **__: [1e3])
     assert search_with(table | {"hardware": {"cpu": "A phone"}}, shapes, tmp_path / "phone") == 0
     printed = capsys.readouterr()
     assert "only for reference" in printed.out
@@ -137,7 +133,7 @@ def test_this_machines_time_is_no_check_of_another_ones_table(table, shapes, tmp
 
 
 def test_a_search_is_priced_and_checked_in_onnx_runtime(table, shapes, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(pricing, "profile", partial(profile, seconds=0))
+    monkeypatch.setitem(Supernet.price.__kwdefaults__, "seconds", 0)
     flags = ["--space", SPACE, "--runtime", "onnxruntime", "--epochs", 1, "--finetune-epochs", 0]
     assert train_here(*SMALL, *flags, "--data", shapes, "--output", tmp_path / "run") == 0
     assert json.loads((tmp_path / "run" / "latency.json").read_text())["setup"]["runtime"] == "onnxruntime"

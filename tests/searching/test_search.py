@@ -11,9 +11,8 @@ import router
 import zoo
 from tests.ranks import run_cases
 from tests.training.jobs import SMALL, rows, summary, train_here
-from zoo.nas.reinforce import reinforce_gradient
 
-ESTIMATORS = ["compare", "full", "two-path", "reinforce", "evolution"]
+ESTIMATORS = ["compare", "full", "two-path", "reinforce", "gumbel", "evolution", "random"]
 SPACE = "{widths: [8], depths: [5], strides: [1], kernels: [3, 7], expansions: [2, 6], stem: 8, first: 8, head: 16}"
 STEER = [*SMALL, "--space", SPACE, "--latency-table", "macs", "--finetune-epochs", 0, "--arch-every", 1]
 
@@ -69,18 +68,11 @@ def test_every_estimator_finds_the_only_candidate_that_can_solve_the_task(toy_se
         assert found["accuracy"] == 1
 
 
-@pytest.mark.parametrize("estimator", ESTIMATORS[:4])
+@pytest.mark.parametrize("estimator", ESTIMATORS[:5])
 def test_the_logits_are_identical_on_all_ranks_at_every_step(toy_searches, estimator):
     first, second = ([tuple(logits) for logits in seen] for *_, seen in toy_searches[estimator])
     assert list(dict.fromkeys(first)) == list(dict.fromkeys(second))
     assert len(set(first)) > 20
-
-
-def test_the_reinforce_gradient_is_that_of_its_objective():
-    logits, advantages = torch.randn(5, dtype=torch.float64, requires_grad=True), torch.randn(10, dtype=torch.float64)
-    drawn = [0, 3, 3, 1, 4, 4, 4, 0, 2, 3]
-    (-advantages * logits.log_softmax(0)[drawn]).mean().backward()
-    torch.testing.assert_close(reinforce_gradient(logits.detach(), drawn, advantages), logits.grad)
 
 
 def test_a_budget_keeps_evolution_from_the_best_candidate(shapes, tmp_path):
@@ -88,41 +80,19 @@ def test_a_budget_keeps_evolution_from_the_best_candidate(shapes, tmp_path):
     assert (result.summary["path"], result.summary["predicted_ms"]) == ([1], 2)
 
 
-class Louder(nn.Module):
-    """Adds some of the input, which it carries along, to what the classifier will hear."""
-
-    def __init__(self, gain):
-        super().__init__()
-        self.gain = gain
-
-    def forward(self, x):
-        return torch.cat([x[:, :2], x[:, 2:] + self.gain * x[:, :2]], 1)
-
-
-@pytest.mark.parametrize("estimator", ESTIMATORS[:3])
-def test_one_dear_candidate_that_helps_much_beats_three_cheap_ones_that_help_little(shapes, tmp_path, estimator):
-    torch.manual_seed(0)
-    choices = [router.Choice([Louder(0), Louder(0.01), Louder(gain)], [0, 1, 3]) for gain in [0.01] * 7 + [0.1]]
-    features = Stripes(1, 1), nn.BatchNorm1d(2), nn.ZeroPad1d((0, 2)), Louder(1)
-    model = nn.Sequential(*features, *choices, nn.ZeroPad1d((-2, 0)), nn.Linear(2, 3))
-    settings = {"epochs": 14, "finetune_epochs": 0, "arch_every": 1, "batch_size": 12, "label_smoothing": 0}
-    settings |= {"image_size": 12, "workers": 0, "device": "cpu", "crop": False, "estimator": estimator, "lr": 0.02}
-    assert zoo.search(model, shapes, output=tmp_path, target_ms=3.2, **settings).summary["path"] == [0] * 7 + [2]
-
-
 def test_choices_without_costs_are_timed_and_the_result_is_stored(shapes, tmp_path):
     result = search_toy(shapes, tmp_path, None, epochs=2, finetune_epochs=1)
     assert 0 < result.summary["predicted_ms"] <= result.summary["target_ms"]
     assert not any(isinstance(module, router.Choice) for module in result.model.modules())
     assert json.loads((result.folder / "summary.json").read_text()) == result.summary
-    assert (result.folder / "model" / "model.safetensors").is_file()
+    reopened, images = zoo.create_model(result.folder / "model", model=toy(None)).eval(), torch.randn(4, 1, 12, 12)
+    torch.testing.assert_close(reopened(images), result.model(images))
 
 
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (nn.Linear(2, 3), "nothing to search"),
-        (router.attach(toy()), "before router.attach"),
+        (nn.Sequential(Stripes(1, 1), nn.Linear(2, 3)), "nothing to search"),
         (toy()[:2], "logits"),
         (Viewed(router.Choice([nn.Conv2d(1, 3, 3)], [1])), "channels-last"),
     ],
@@ -133,6 +103,7 @@ def test_a_model_that_cannot_be_searched_is_refused(model, message, shapes, tmp_
     assert not (tmp_path / "run").exists()
 
 
+@functools.cache
 def budget_at(share):
     cheapest, dearest = zoo.create_model(
         "proxyless", num_classes=3, in_chans=1, space=SPACE, image_size=12

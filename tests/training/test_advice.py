@@ -15,10 +15,10 @@ import router
 import zoo
 from zoo.cli import main
 from zoo.errors import InputError
+from zoo.job import building
 from zoo.models.cifar_resnet import CifarResNet
-from zoo.nas import pricing
 from zoo.runs import checkpoints
-from zoo.training.trainer import PhaseTrainer
+from zoo.tasks import Task
 
 from .jobs import FIXED, SEARCH, before_step, rows, saved_steps, snapshot, summary, train_here, write_shapes
 
@@ -255,9 +255,9 @@ def test_a_diverged_search_goes_back_to_sound_weights_and_finishes_at_a_lower_ra
 
 
 def test_a_loss_that_was_never_finite_is_not_blamed_on_the_rate(train, monkeypatch):
-    monkeypatch.setattr(PhaseTrainer, "_loss", lambda _, output, __: output.sum() * float("nan"))
+    monkeypatch.setattr(Task, "loss", lambda _, output, __: output.sum() * float("nan"))
     said = train(2, *FIXED)
-    assert "the rate is not the cause" in said and "--lr" not in said
+    assert "the learning rate is not the cause" in said and "--lr" not in said
 
 
 @pytest.mark.parametrize(("step", "flags"), [(2, ["--log-every", 1, "--tensorboard"]), (5, []), (6, [])])
@@ -320,7 +320,7 @@ def test_escape_codes_in_a_traceback_do_not_reach_the_terminal(shapes, tmp_path,
     def fail(*_, **__):
         raise OSError(TITLE)
 
-    monkeypatch.setattr(pricing, "price", fail)
+    monkeypatch.setattr(building, "price_search", fail)
     assert train_here(*BRIEF, "--data", shapes, "--output", tmp_path) == 1
     said = capsys.readouterr().err
     assert said.replace("\n", "").isprintable() and "Traceback" in said and "hello" in said

@@ -1,12 +1,12 @@
 """The settings that follow from the model and the length of the run."""
 
+from itertools import pairwise
+
 import pytest
-import torch
 from torch import nn
 
 import zoo
-from zoo.job.defaults import for_kind, with_defaults
-from zoo.job.prepare import Kind
+from zoo.job.defaults import with_defaults
 from zoo.settings import Settings
 
 
@@ -30,28 +30,27 @@ def test_trained_weights_get_a_rate_by_their_size_where_batchnorm_hides_it(size,
     assert with_defaults(Settings(lr=0.3), with_weights(size, norm), 10, trained=True).lr == 0.3
 
 
-@pytest.mark.parametrize(
-    ("per_epoch", "estimator", "rate", "every"),
-    [(4, "compare", 0.012, 1), (20, "compare", 0.012, 3), (100, "compare", 0.012, 5), (2000, "full", 0.005, 5)],
-)
-def test_a_short_search_compares_often_at_a_higher_rate(per_epoch, estimator, rate, every):
-    with torch.device("meta"):
-        supernet = zoo.create_model("proxyless", space="small")
-    settings = with_defaults(Settings(), supernet, per_epoch, trained=False)
-    assert (settings.estimator, settings.lr, settings.arch_every) == (estimator, rate, every)
+@pytest.fixture(scope="module")
+def supernet():
+    return zoo.create_model("proxyless", space="small")
 
 
 @pytest.mark.parametrize(
-    ("searches", "given", "epochs"),
-    [
-        (True, {}, (7, 6)),
-        (True, {"data": "sample"}, (7, 6)),
-        (True, {"data": "cifar10"}, (10, None)),
-        (True, {"epochs": 3}, (3, None)),
-        (True, {"warmup_epochs": 8}, (10, None)),
-        (False, {}, (10, None)),
-    ],
+    ("per_epoch", "rate", "every"), [(4, 0.012, 1), (20, 0.012, 3), (100, 0.012, 5), (800, 0.006, 5), (2000, 0.005, 5)]
 )
-def test_only_an_unplanned_search_of_the_sample_is_shorter(searches, given, epochs):
-    settings = for_kind(Settings(**given), Kind(searches), given)
-    assert (settings.epochs, settings.finetune_epochs) == epochs
+def test_a_short_search_compares_often_at_a_higher_learning_rate(supernet, per_epoch, rate, every):
+    settings = with_defaults(Settings(), supernet, 128 * per_epoch, trained=False)
+    assert (settings.estimator, settings.lr, settings.arch_every) == ("compare", rate, every)
+
+
+def test_no_default_jumps_with_the_length_of_the_run_or_depends_on_the_datas_name(supernet):
+    def chosen(per_epoch, data=None):
+        settings = vars(with_defaults(Settings(data=data), supernet, 128 * per_epoch, trained=False))
+        return {name: value for name, value in settings.items() if name not in ("data", "given", "chosen")}
+
+    runs = [chosen(round(40 * 1.1**power)) for power in range(50)]
+    for shorter, longer in pairwise(runs):
+        assert longer == shorter | dict.fromkeys(
+            ("lr", "search_lr", "finetune_lr"), pytest.approx(shorter["lr"], rel=0.1)
+        )
+    assert chosen(40, "sample") == chosen(40, "cifar10") == runs[0]

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 import zoo
 from tests.models import reference
+from zoo.tasks import Score
 from zoo.training import loop
-from zoo.training.scoring import Score
 from zoo.training.trainer import ModelRunner
 
 from .jobs import FIXED, SEARCH, SMALL, rows, summary, train_here, weights, write_shapes

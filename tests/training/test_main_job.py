@@ -1,4 +1,4 @@
-"""`python train.py --model proxyless` as a user types it, only shorter."""
+"""`python train.py --space small` as a user types it, only shorter."""
 
 import fcntl
 import os
@@ -33,7 +33,7 @@ def on_a_terminal(command, folder):
 
 
 def test_the_main_job_searches_the_sample_and_writes_its_folder(tmp_path):
-    command = [sys.executable, ROOT / "train.py", "--model", "proxyless", "--epochs", "0.6", "--finetune-epochs", "0.6"]
+    command = [sys.executable, ROOT / "train.py", "--space", "small", "--epochs", "0.6", "--finetune-epochs", "0.6"]
     output = on_a_terminal(command, tmp_path)
     for text in ("built-in sample", "Measuring every candidate", "Network found", "Accuracy:", "ms measured"):
         assert output.count(text) == 1
@@ -48,7 +48,7 @@ def test_the_main_job_searches_the_sample_and_writes_its_folder(tmp_path):
     assert str(zoo.create_model(run / "model").architecture) == found["architecture"]
     options = {"num_classes": 10, "in_chans": 1, "space": "small", "image_size": 28}
     supernet = zoo.create_model("proxyless", latency_table=run / "latency.json", **options)
-    assert supernet.cost_of(found["path"]) == found["predicted_ms"]
+    assert supernet.cost_table(dict(zip(supernet.gates(), found["path"], strict=True))) == found["predicted_ms"]
 
 
 def test_off_a_terminal_one_rank_prints_plain_lines(jobs, shapes):

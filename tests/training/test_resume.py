@@ -13,8 +13,7 @@ from functools import partial
 import pytest
 import torch
 
-from zoo.nas.evolution import Evolution
-from zoo.training.trainer import ModelRunner, PhaseTrainer
+from zoo.training.trainer import ModelRunner
 
 from .jobs import (
     FIXED,
@@ -57,9 +56,7 @@ def test_a_run_stopped_every_few_steps_ends_the_same(name, shapes, tmp_path, mon
     stops = []
     while True:
         with monkeypatch.context() as patches:
-            for kind in (PhaseTrainer, Evolution):
-                patches.setattr(kind, "step", kind.step)  # To be put back.
-            before_step(2 + len(stops) % 3, lambda: os.kill(os.getpid(), signal.SIGTERM))
+            before_step(2 + len(stops) % 3, lambda: os.kill(os.getpid(), signal.SIGTERM), patches.setattr)
             if (code := train_here(*flags, tmp_path / "stopped")) == 0:
                 break
         assert code == 128 + signal.SIGTERM
@@ -187,9 +184,9 @@ def test_checkpoints_that_would_run_code_are_refused_and_kept(run, tmp_path, cap
 
 
 def test_a_checkpoint_of_a_later_release_is_refused(run, capsys):
-    torch.save({"version": 2}, run / "checkpoints" / "step-000000099.pt")
+    torch.save({"version": 3}, run / "checkpoints" / "step-000000099.pt")
     assert train_here("--resume", "--output", run) == 2
-    assert "version is 2, but this release reads up to 1; upgrade" in capsys.readouterr().err
+    assert "version is 3, but this release reads up to 2; upgrade" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

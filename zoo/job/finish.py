@@ -1,4 +1,4 @@
-"""What a run says at its start, and scores, stores and says at its end."""
+"""What a run says at its start, and the stage that scores, stores and says its result."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,22 +6,26 @@ from typing import Any
 
 from torch import nn
 
-from zoo.models.searchable import Searchable
-from zoo.nas.pricing import checks_budget, overrun, timed
-from zoo.nas.strategies import STRATEGIES
+from zoo.costs.budget import shown
+from zoo.job.phases import route_found
+from zoo.job.searching import estimator_options
+from zoo.job.state import Job
 from zoo.report import write_report
-from zoo.runs import seen
-from zoo.runs.accuracy import by_class, commonest_mistakes, majority_warning, recall_line
-from zoo.runs.checkpoints import Checkpoint
+from zoo.runs import rosters
+from zoo.runs.accuracy import Confusion, majority_warning, recall_line
 from zoo.runs.folder import MODEL
 from zoo.runs.summary import VERSION, Summary, cost, cost_key, is_search, summary_at, write_summary
-from zoo.training.context import Context, record_data, save_trained
+from zoo.supernets import Supernet
+from zoo.supernets.pricing import overrun, timed
+from zoo.tasks import Score
+from zoo.training.context import record_data, save_trained
 from zoo.training.loop import Loop
-from zoo.training.scoring import Score, score_by_class
+from zoo.training.phase import Phase
+from zoo.training.scoring import score
 from zoo.util.console import Console
 from zoo.util.files import writing
 
-_COLLAPSED = 0.85  # The share of the blocks that could be left out, and were.
+_FEW_UPDATES = 40  # With fewer, noise decides most choices.
 
 
 @dataclass(frozen=True)
@@ -33,122 +37,118 @@ class Result:
     folder: Path
 
 
-def announce(console: Console, context: Context, model: nn.Module, folder: Path, saved: Checkpoint | None) -> None:
-    data, world = context.data, context.world
-    for line in data.describe():
+def announce(job: Job, phases: list[Phase]) -> None:
+    console, world, settings, model = job.console, job.world, job.settings, job.model
+    for line in job.data.describe():
         console.say(line)
     ranks = f"{world.size} ranks over {'NCCL' if world.backend == 'nccl' else world.backend}"
-    console.say(f"Run: {folder}, {ranks if world.size > 1 else 'one process'} on {world.device.type}.")
+    console.say(f"Run: {job.folder}, {ranks if world.size > 1 else 'one process'} on {world.device.type}.")
     if world.shares_gpus:
         console.warn("there are more ranks than GPUs, so ranks share them. One rank for each GPU is faster.")
-    if isinstance(model, Searchable):
+    has_whole = isinstance(model, Supernet) and model.whole() is not None
+    if "distill" in settings.given and not (settings.teacher or has_whole):
+        console.warn("--distill has no effect without a --teacher")
+    if isinstance(model, Supernet) and model.budget:
         cheapest, costliest = model.cost_range()
-        span = f"{len(model.choices())} choices, {cheapest:.4g} to {costliest:.4g} {model.cost_unit}"
-        console.say(f"Space: {span}. Budget: {model.target_ms:.6g} {model.cost_unit}.")
-        if model.target_ms and model.target_ms > costliest:
+        span = f"{len(model.gates())} choices, {cheapest:.4g} to {costliest:.4g} {model.cost_unit}"
+        console.say(f"Space: {span}. Budget: {model.budget.shown:.6g} {model.cost_unit}.")
+        if model.budget.shown > costliest:
             console.warn("the budget is above the costliest network, so it limits nothing")
-        for text in STRATEGIES[context.settings.estimator].warnings(context.settings, context.per_epoch):
-            console.warn(text)
-    if saved:
-        console.say(f"Resuming from step {saved['progress']['step']}.")
+        if "arch_lr" in settings.given and "lr" not in estimator_options(settings):
+            console.warn(f"--arch-lr has no effect: --estimator {settings.estimator} follows no gradient")
+        if phases[-2].lr and (updates := phases[-2].steps // settings.arch_every) < _FEW_UPDATES:
+            console.warn(
+                f"the architecture gets {updates} updates, too few to tell its candidates apart. "
+                f"For {_FEW_UPDATES} or more, raise --epochs, or lower --batch-size or --arch-every."
+            )
+    if job.saved:
+        console.say(f"Resuming from step {job.saved['progress']['step']}.")
 
 
-def warn_of_collapse(console: Console, supernet: Searchable, path: list[int]) -> None:
-    zeros = [
-        isinstance(choice.candidates[pick], nn.Identity)
-        for choice, pick in zip(supernet.choices().values(), path, strict=True)
-        if any(isinstance(candidate, nn.Identity) for candidate in choice.candidates)
-    ]
-    if len(zeros) > 1 and sum(zeros) >= _COLLAPSED * len(zeros):
-        smallest = min((cost for row in supernet.costs() for cost in row if cost), default=0)
-        if supernet.latency_loss != "budget":
-            advice = "This latency loss pulls down at any budget: lower --latency-weight, or use --latency-loss budget."
-        elif supernet.cost_of(path) + 2 * smallest <= (supernet.target_ms or 0):
-            advice = "The budget has room for more: search for longer."
-        else:
-            advice = "Raise the budget."
-        console.warn(
-            f"the search has collapsed: it leaves out {sum(zeros)} of the {len(zeros)} blocks that it may. {advice}"
-        )
+def finish(job: Job, loop: Loop, network: nn.Module) -> Result:
+    """Collective. `network` is what the run ended with. A run that had already finished is only reported."""
+    job.console.stop()
+    world, step, first_step = job.world, loop.progress.step, job.saved["progress"]["step"] if job.saved else 0
+    summary = world.broadcast_from_rank0(lambda: summary_at(job.folder, step) if first_step == step else None)
+    if summary is None:
+        figures = _figures(job, loop, network) | {"resumed_from_step": first_step}
+        seen = world.gather(job.context.task.seen(world.rank, world.size))
+        summary = world.broadcast_from_rank0(lambda: _store(job, network, figures, loop.progress.found, seen))
+    _tell(job.console, summary, job.folder)
+    record_data(network, job.data)
+    return Result(network.eval(), summary, job.folder)
 
 
-def _search_summary(
-    context: Context, supernet: Searchable, network: nn.Module, found: dict[str, Any]
-) -> dict[str, Any]:
-    path, (measured, setup) = found["path"], timed(context, supernet, network)
-    costs = {"target": supernet.target_ms, "predicted": supernet.cost_of(path), "expected": found["expected_cost"]}
+def _figures(job: Job, loop: Loop, network: nn.Module) -> Summary:
+    """Collective. Scores the test split, or else the validation split."""
+    context, data, progress, confusion = job.context, job.data, loop.progress, Confusion()
+    assert progress.best is not None
+    validation, split = Score(*progress.best["score"]), data.val if data.test is None else data.test
+    final = score(context, network, split, confusion=confusion)
+    corrupt, own = sorted(set().union(*job.world.gather(job.corrupt))), job.own.objective.metric
+    metric = {"metric": getattr(own, "__name__", type(own).__name__) if own else "negative loss"}
+    scores = metric | {"score": final.merit, "val_score": validation.merit} if own or final.accuracy is None else {}
+    return {
+        "version": VERSION,
+        "model": job.settings.model if job.own.model is None else type(job.own.model).__name__,
+        "architecture": str(getattr(network, "architecture", "")) or None,
+        "parameters": sum(parameter.numel() for parameter in network.parameters()),
+        "data": data.name,
+        "classes": list(data.classes),
+        "accuracy": final.accuracy,
+        **scores,
+        "eval_split": split.name,
+        "eval_images": final.images,
+        "val_accuracy": validation.accuracy,
+        "val_images": validation.images,
+        **context.task.summary(sum(job.world.gather(confusion), Confusion())),
+        "best_step": progress.best["step"],
+        "best_is_ema": progress.best["ema"],
+        "steps": progress.step,
+        "skipped_steps": progress.skipped_steps,
+        "skipped_files": len(corrupt),
+        "skipped_file_names": corrupt[:1000],
+        "world_size": job.world.size,
+        "seconds": round(loop.seconds(), 1),
+    }
+
+
+def _search_figures(job: Job, network: nn.Module, found: dict[str, Any]) -> Summary:
+    supernet, table = job.model, job.model.cost_table
+    timing = timed(supernet, network, job.world.device.type, job.settings.runtime)
+    predicted = shown(table(route_found(supernet, found)), table.unit)
+    costs = {"target": supernet.budget.shown, "predicted": predicted, "expected": found["expected_cost"]}
     return {
         **dict.fromkeys(("target_ms", "predicted_ms")),
         **{cost_key(name, supernet.cost_unit): value for name, value in costs.items()},
-        "measured_ms": measured,
-        "measured_with": setup,
-        "measured_checks_budget": checks_budget(supernet, context.world),
+        "measured_ms": timing.ms,
+        "measured_with": timing.setup,
+        "measured_checks_budget": timing.checks_budget,
         "cost_unit": supernet.cost_unit,
         "inherited_val_accuracy": found["inherited_accuracy"],
         **({"whole_val_accuracy": found["whole_accuracy"]} if "whole_accuracy" in found else {}),
-        "path": path,
+        "decided_by": found.get("decided_by"),
+        "path": found["path"],
         "candidates": supernet.labels(),
     }
 
 
-def finish(
-    context: Context, console: Console, folder: Path, network: nn.Module, model: Any, loop: Loop, first_step: int
-) -> Result:
-    """Collective. `model` is what the run began with, and `network` what it ended with."""
-    world, data, progress = context.world, context.data, loop.progress
-    assert progress.best is not None
-    summary = world.broadcast_from_rank0(
-        lambda: summary_at(folder, progress.step) if first_step == progress.step else None
-    )
-    if summary is None:
-        validation = Score(*progress.best["score"])
-        final, confusion = score_by_class(context, network, data.val if data.test is None else data.test)
-        corrupt = sorted(set().union(*world.gather(context.corrupt)))
-        shares = world.gather(seen.share_of(data, world.rank, world.size))
-        figures = {
-            "version": VERSION,
-            "model": type(network).__name__ if context.own_model else context.settings.model,
-            "architecture": str(getattr(network, "architecture", "")) or None,
-            "parameters": sum(parameter.numel() for parameter in network.parameters()),
-            "data": data.name,
-            "classes": list(data.classes),
-            "accuracy": final.accuracy,
-            "eval_split": "val" if data.test is None else "test",
-            "eval_images": final.images,
-            "val_accuracy": validation.accuracy,
-            "val_images": validation.images,
-            **by_class(confusion, data.classes),
-            "confusions": commonest_mistakes(confusion, data.classes),
-            "balance_classes": context.settings.balance_classes,
-            "best_step": progress.best["step"],
-            "best_is_ema": progress.best["ema"],
-            "steps": progress.step,
-            "skipped_steps": progress.skipped_steps,
-            "skipped_files": len(corrupt),
-            "skipped_file_names": corrupt[:1000],
-            "left_out_copies": data.left_out,
-            "world_size": world.size,
-            "resumed_from_step": first_step,
-            "seconds": round(loop.seconds(), 1),
-        }
-
-        def store() -> dict[str, Any]:
-            for path in (folder / MODEL / name for name in ("model.onnx", "model.int8.onnx", "model.pt2")):
-                if path.exists():
-                    with writing(path):
-                        path.unlink()
-                    console.warn(f"removed {path}, which held the earlier weights. zoo export writes it again.")
-            save_trained(context, network, folder / MODEL)
-            seen.save(folder / MODEL, shares)
-            everything = figures | (_search_summary(context, model, network, progress.found) if progress.found else {})
-            write_report(folder, everything)
-            write_summary(folder, everything)
-            return everything
-
-        summary = world.broadcast_from_rank0(store)
-    _tell(console, summary, folder)
-    record_data(network, data)
-    return Result(network.eval(), summary, folder)
+def _store(job: Job, network: nn.Module, figures: Summary, found: dict[str, Any], seen: list[Any]) -> Summary:
+    """On rank 0. The summary comes last, since it marks the run finished."""
+    folder = job.folder
+    for path in (folder / MODEL / name for name in ("model.onnx", "model.int8.onnx", "model.pt2")):
+        if path.exists():
+            with writing(path):
+                path.unlink()
+            job.console.warn(f"removed {path}, which held the earlier weights. zoo export writes it again.")
+    save_trained(job.context, network, folder / MODEL)
+    job.context.task.save_seen(folder / MODEL, seen)
+    for skipped in figures["skipped_file_names"][:1]:
+        rosters.note_unreadable(folder, skipped)
+    summary = figures | (_search_figures(job, network, found) if found else {}) | job.plan.get("summary", {})
+    write_report(folder, summary)
+    write_summary(folder, summary)
+    return summary
 
 
 def _tell(console: Console, summary: Summary, folder: Path) -> None:
@@ -158,7 +158,11 @@ def _tell(console: Console, summary: Summary, folder: Path) -> None:
             for (name, row), pick in zip(summary["candidates"].items(), summary["path"], strict=True)
         ]
         console.say(f"Network found: {summary['architecture'] or ', '.join(picks)}")
-    console.say(f"Accuracy: {summary['accuracy']:.2%} on {summary['eval_images']:,} {summary['eval_split']} images")
+    scored = f"{summary['eval_images']:,} {summary['eval_split']} {'samples' if 'own_data' in summary else 'images'}"
+    if "metric" in summary:
+        console.say(f"Score ({summary['metric']}): {summary['score']:.4g} on {scored}")
+    if summary["accuracy"] is not None:
+        console.say(f"Accuracy: {summary['accuracy']:.2%} on {scored}")
     if whole := summary.get("whole_val_accuracy"):
         console.say(f"On the val images it has {summary['val_accuracy']:.2%}, and the whole model {whole:.2%}")
     if summary.get("recall"):  # Not in a summary of release 0.1.0.

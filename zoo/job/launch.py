@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 import uuid
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -24,11 +25,16 @@ import router
 from zoo.errors import InputError
 from zoo.job.finish import Result
 from zoo.job.run import run_job
-from zoo.runs.config import with_config
+from zoo.job.state import Own
+from zoo.runs.config import requested
 from zoo.settings import check
+from zoo.tasks import Objective
+from zoo.tasks.base import Loss
+from zoo.tasks.images import Images
 from zoo.training.advice import is_out_of_memory
+from zoo.training.loop import Callback
 from zoo.training.world import Stopped, World, cores, gpus_for, stop_signals
-from zoo.util.checks import one_line
+from zoo.util.checks import one_line, short_repr
 from zoo.util.console import print_error, printable
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -48,9 +54,9 @@ def launch(flags: dict[str, Any]) -> int:
     flags = check(flags, as_flags=True)
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return _rank_main(flags)
-    given = with_config(flags)
-    gpus = gpus_for(given.get("device", "auto"))
-    count = given.get("nproc", gpus or min(2, cores()))
+    settings = requested(flags)
+    gpus = gpus_for(settings.device)
+    count = settings.nproc or gpus or min(2, cores())
     if count == 1:
         return _rank_main(flags)
     config = LaunchConfig(
@@ -135,25 +141,43 @@ def _run(world: World, flags: dict[str, Any]) -> int:
     return 0
 
 
-def search(space: Any = None, data: Any = None, *, quiet: bool = False, **settings: Any) -> Result:
+def search(
+    space: Any = None,
+    data: Any = None,
+    *,
+    loss: Loss | None = None,
+    metric: Callable[[Any, Any], Any] | None = None,
+    callbacks: Callback | Iterable[Callback] = (),
+    quiet: bool = False,
+    **settings: Any,
+) -> Result:
     """Searches, fine-tunes what it finds, and writes a run folder. The result has `model`, `summary` and `folder`.
 
     Args:
-        space: a `Space`, its name or its file; or an image classifier of your own that holds `router.Choice`s.
-            Choices without costs are timed here.
-        data: as `--data`; by default the embedded sample.
+        space: a `Space`, its name or its file; or a model of your own that holds `router.Choice`s or `router.Value`s.
+            Unless its choices have costs, it is timed here, or counted under `target_macs`.
+        data: as `--data`, by default the embedded sample. Or a torch `Dataset` or `DataLoader` of `(inputs, target)`,
+            a `(train, val)` or `(train, val, test)` tuple of those, or a dict with these keys.
+        loss: `loss(outputs, targets)`, the mean over a batch. By default cross-entropy.
+        metric: `metric(outputs, targets)`, the mean over a batch, higher being better. Models are selected by it. By
+            default accuracy or, where the outputs are no logits, minus the loss.
+        callbacks: each is called on every rank as `callback(metrics, model)`, for each step and each validation.
         quiet: print nothing.
         settings: the trainer's flags, such as `target_ms=2` or `epochs=20`.
 
     It runs in this process, and seeds its global generators. Under `torchrun` every rank calls it.
     """
-    own_model = space if isinstance(space, nn.Module) else None
-    flags = check({"space": None if own_model is not None else space, "data": data} | settings)
+    model, named = space if isinstance(space, nn.Module) else None, Images.takes(data)
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks or ())
+    for name, function in [("loss", loss), ("metric", metric), *(("a callback", each) for each in callbacks)]:
+        if function is not None and not callable(function):
+            raise InputError(f"{name} must be a function, not {short_repr(function)}")
+    flags = check({"space": space if model is None else None, "data": data if named else None} | settings)
     for name in {"model", "nproc"}.intersection(flags):
         raise TypeError(f"search takes no {name}: it searches `space`, on the ranks that torchrun started")
     world = World()
     try:
-        return run_job(world, flags, own_model, quiet)
+        return run_job(world, flags, Own(model, None if named else data, Objective(loss, metric), callbacks), quiet)
     except Stopped as stop:
         raise (
             KeyboardInterrupt if stop.signal_number == signal.SIGINT else SystemExit(128 + stop.signal_number)

@@ -1,86 +1,170 @@
-"""Takes a run through its phases, and hands the weights from each phase's model to the next."""
+"""The stage that trains: a run's phases, and how each hands its weights to the next."""
 
+from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from zoo.elastic import Elastic
-from zoo.job import finish
+from zoo.costs.budget import shown
+from zoo.errors import InputError
+from zoo.job.defaults import shares_weights
+from zoo.job.searching import Architect, Selection
+from zoo.job.state import Job
 from zoo.job.teaching import whole_teacher
-from zoo.models.searchable import Searchable
-from zoo.nas.strategies import STRATEGIES
-from zoo.runs.checkpoints import Checkpoint
 from zoo.runs.folder import SUPERNET, WHOLE
-from zoo.training.context import Context, save_trained
+from zoo.searching import ESTIMATORS, Searcher
+from zoo.supernets import Supernet
+from zoo.training.context import save_trained
 from zoo.training.loop import Loop
-from zoo.training.phase import Phase
+from zoo.training.phase import Phase, PhaseRunner, steps_in
 from zoo.training.scoring import recalibrate, score
 from zoo.training.trainer import PhaseTrainer
-from zoo.util.console import Console
+
+Found = dict[str, Any]  # What the earlier phases have found. It is in every checkpoint.
+State = dict[str, Any] | None  # A resumed runner's.
+_COLLAPSED = 0.85  # The share of the blocks that could be left out, and were.
 
 
-def train(
-    context: Context,
-    loop: Loop,
-    first: Any,
-    phases: list[Phase],
-    folder: Path,
-    saved: Checkpoint | None,
-    console: Console,
-) -> nn.Module:
-    """Collective. `first` is the model that the run was given. Returns that of the last phase, at its best."""
-    progress, world = loop.progress, context.world
-    for phase in phases[[phase.name for phase in phases].index(progress.phase) if saved else 0 :]:
-        model = first
-        if phase.name == "whole":
-            model = first.subnet([len(row) - 1 for row in first.costs()])
-        elif phase.name == "finetune":
-            model = first.subnet(progress.found["path"]) if saved else _export(context, loop, first, folder, console)
-            if phases[0].name == "whole" and context.settings.distill and not context.teacher:
-                teacher: Any = world.broadcast_from_rank0(lambda: whole_teacher(folder, context.data))
-                context.teacher = teacher.to(world.device, memory_format=torch.channels_last)
-        model.to(memory_format=torch.channels_last)
+def _given(job: Job, found: Found, resumed: bool) -> nn.Module:
+    return job.model
+
+
+def _weights_alone(job: Job, model: nn.Module, phase: Phase, start: int, state: State) -> PhaseRunner:
+    return PhaseTrainer(job.context, model, phase, start, state)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A phase, with the `model` that it trains, the `runner` of its steps, and what is done `after` them."""
+
+    phase: Phase
+    model: Callable[[Job, Found, bool], nn.Module] = _given
+    runner: Callable[[Job, Any, Phase, int, State], PhaseRunner] = _weights_alone
+    after: Callable[[Job, Found, Any], None] | None = None
+
+
+def parts_of(job: Job) -> list[Part]:
+    settings, steps = job.settings, partial(steps_in, per_epoch=job.context.per_epoch)
+    if not isinstance(job.model, Supernet):
+        return [Part(Phase("train", steps(settings.epochs), settings.lr, final=True))]
+    parts, epochs, warmup = [], settings.epochs, settings.warmup_epochs
+    if warmup and job.model.whole() is not None:  # Its warm-up trains the largest network alone.
+        parts.append(Part(Phase("whole", steps(warmup), settings.lr), _whole, after=_inherit))
+        epochs, warmup = max(0, epochs - warmup), 0
+    # Where the search trains the weights that are kept, the learning rate falls only once, in the fine-tuning.
+    kept = shares_weights(settings)
+    if ESTIMATORS[settings.estimator].measures == "score":
+        parts.append(Part(Phase("warmup", steps(epochs), settings.lr)))
+        parts.append(Part(Phase("evolve", settings.generations), runner=_selecting, after=_selected))
+    else:
+        parts.append(Part(Phase("warmup", steps(warmup), settings.lr, decays=not kept)))
+        decays = not (kept and settings.finetune_epochs)
+        search = Phase("search", steps(epochs) - steps(warmup), settings.search_lr, decays)
+        parts.append(Part(search, runner=_searching, after=_searched))
+    finetune = Phase("finetune", steps(settings.finetune_epochs), settings.finetune_lr, all_images=kept, final=True)
+    return [*parts, Part(finetune, _network_found)]
+
+
+def train(job: Job, loop: Loop, parts: list[Part]) -> nn.Module:
+    """Collective. Returns the last phase's model, at its best."""
+    progress, saved = loop.progress, job.saved
+    for part in parts[[part.phase.name for part in parts].index(progress.phase) if saved else 0 :]:
+        model = job.context.placed(part.model(job, progress.found, saved is not None))
         if saved:
             model.load_state_dict(saved["model"])
         else:
-            progress.phase, progress.phase_step = phase.name, 0
-        state, saved = saved and saved["learner"], None
-        searches = isinstance(model, Searchable)
-        make_runner = STRATEGIES[context.settings.estimator].runner if searches else PhaseTrainer
-        with closing(make_runner(context, model, phase, progress.phase_step, state)) as runner:
-            loop.run(phase, runner)
+            progress.phase, progress.phase_step = part.phase.name, 0
+        with closing(part.runner(job, model, part.phase, progress.phase_step, saved and saved["learner"])) as runner:
+            loop.run(part.phase, runner)
+        if part.after:
+            part.after(job, progress.found, runner)
         del runner  # With its wrapper and optimizer, before the next phase makes its own.
-        if phase.name == "whole":
-            _keep_whole(context, loop, first, model, folder, console)
+        saved = None
     assert progress.best is not None
     model.load_state_dict(progress.best["weights"])
     return model
 
 
-def _keep_whole(
-    context: Context, loop: Loop, supernet: Elastic, whole: nn.Module, folder: Path, console: Console
-) -> None:
+def _whole(job: Job, found: Found, resumed: bool) -> nn.Module:
+    return job.model.whole()
+
+
+def _inherit(job: Job, found: Found, runner: PhaseRunner) -> None:
     # Each rank's BatchNorm has seen its own images, and a checkpoint holds only the first rank's.
+    context, whole = job.context, runner.model
     context.reseed("whole")
     recalibrate(context, whole)
-    accuracy = loop.progress.found["whole_accuracy"] = score(context, whole, context.data.val).accuracy
-    console.say(f"The whole model: val accuracy {accuracy:.2%}")
-    context.world.on_rank0(lambda: save_trained(context, whole, folder / WHOLE))
-    supernet.inherit(whole)
+    found["whole_accuracy"] = (result := score(context, whole, context.data.val)).accuracy
+    job.console.say(f"The whole model: val {result}")
+    job.world.on_rank0(lambda: save_trained(context, whole, job.folder / WHOLE))
+    job.model.inherit(whole)
 
 
-def _export(context: Context, loop: Loop, supernet: Searchable, folder: Path, console: Console) -> nn.Module:
-    path = supernet.likeliest_path(supernet.target_ms)
-    with torch.no_grad():
-        expected = float(supernet.router.expected_cost()) + supernet.fixed_cost
-    loop.progress.found |= {"path": path, "expected_cost": expected}
-    finish.warn_of_collapse(console, supernet, path)
-    context.world.on_rank0(lambda: save_trained(context, supernet, folder / SUPERNET))
-    network = supernet.subnet(path).to(memory_format=torch.channels_last)
-    supernet.cpu()
-    context.reseed("export")
-    recalibrate(context, network)
+def _searching(job: Job, supernet: Supernet, phase: Phase, start: int, state: State) -> PhaseRunner:
+    context = job.context
+    return PhaseTrainer(context, supernet, phase, start, state, partial(Architect, context, supernet, phase))
+
+
+def _selecting(job: Job, supernet: Supernet, phase: Phase, start: int, state: State) -> PhaseRunner:
+    return Selection(job.context, supernet, phase, state)
+
+
+def _searched(job: Job, found: Found, runner: Any) -> None:
+    _keep_search(job, found, runner.architect.searcher)
+
+
+def _selected(job: Job, found: Found, runner: Selection) -> None:
+    _keep_search(job, found, runner.searcher)
+
+
+def _keep_search(job: Job, found: Found, searcher: Searcher) -> None:
+    """The supernet is saved with the merits, from which `zoo export` takes networks for other budgets."""
+    supernet = job.model
+    try:
+        supernet.merits = searcher.merits()
+    except FloatingPointError:
+        raise InputError("the loss was not finite in any architecture step. Lower --lr, or give --amp off.") from None
+    route = supernet.best_route(supernet.budget)
+    found["path"], found["decided_by"] = [route[name] for name in supernet.gates()], searcher.decided_by()
+    found["expected_cost"] = shown(searcher.expected_cost(), searcher.costs.unit)
+    _warn_of_collapse(job, supernet, route)
+    job.world.on_rank0(lambda: save_trained(job.context, supernet, job.folder / SUPERNET))
+
+
+def _warn_of_collapse(job: Job, supernet: Supernet, route: dict[str, int]) -> None:
+    empty = {
+        name: [all(isinstance(part, nn.Identity) for part in parts) and bool(parts) for parts in gate.branches()]
+        for name, gate in supernet.gates().items()
+    }
+    zeros, table = [row[route[name]] for name, row in empty.items() if any(row)], supernet.cost_table
+    if len(zeros) > 1 and sum(zeros) >= _COLLAPSED * len(zeros):
+        smallest = min((cost for row in table.marginals().values() for cost in row if cost), default=0)
+        if supernet.latency_loss != "budget":
+            advice = "This latency loss pulls down at any budget: lower --latency-weight, or use --latency-loss budget."
+        elif supernet.budget and table(route) + 2 * smallest <= supernet.budget.amount:
+            advice = "The budget has room for more: search for longer."
+        else:
+            advice = "Raise the budget."
+        job.console.warn(
+            f"the search has collapsed: it leaves out {sum(zeros)} of the {len(zeros)} blocks that it may. {advice}"
+        )
+
+
+def route_found(supernet: Supernet, found: Found) -> dict[str, int]:
+    return dict(zip(supernet.gates(), found["path"], strict=True))
+
+
+def _network_found(job: Job, found: Found, resumed: bool) -> nn.Module:
+    """With inherited weights and its own statistics. A whole model that was trained first becomes its teacher."""
+    context = job.context
+    network = context.placed(job.model.subnet(route_found(job.model, found)))
+    job.model.cpu()
+    if not resumed:
+        context.reseed("export")
+        recalibrate(context, network)
+    if "whole_accuracy" in found and job.settings.distill and not job.teacher:
+        job.teacher = context.placed(job.world.broadcast_from_rank0(lambda: whole_teacher(job.folder, job.data)))
     return network

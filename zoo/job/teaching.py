@@ -1,4 +1,4 @@
-"""Opens a run's teacher: the model that `--teacher` names, or the whole model that the run has cut down."""
+"""Opens a run's teacher: the model that `--teacher` names, or the whole model that the run has pruned."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from zoo.factory import create_model
 from zoo.inference.classes import match
 from zoo.inference.saved import local_path, open_classifier
 from zoo.runs.folder import WHOLE
-from zoo.training.teacher import Teacher
+from zoo.tasks.teacher import Teacher
 from zoo.util.console import Console
 
 

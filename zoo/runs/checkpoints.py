@@ -9,12 +9,13 @@ from typing import Any, BinaryIO
 import torch
 
 from zoo.errors import InputError, naming
+from zoo.migrations.runs import upgrade_checkpoint
 from zoo.runs.folder import CHECKPOINTS, checkpoints_in
 from zoo.util.checks import one_line
 from zoo.util.files import atomic_write, writing
 from zoo.util.schema import check_version
 
-VERSION = 1
+VERSION = 2
 KEPT = 2
 Checkpoint = dict[str, Any]
 
@@ -75,7 +76,7 @@ def load_newest(folder: Path, warn: Callable[[str], None]) -> dict[str, Any] | N
             warn(f"{bad} is damaged ({reason}). Resuming from {path.name} instead.")
             with writing(bad):
                 bad.replace(bad.with_suffix(".damaged"))
-        return state
+        return upgrade_checkpoint(state)
     if damaged:
         raise InputError(
             f"{damaged[0][0]} is damaged ({damaged[0][1]}), and no earlier checkpoint can be read. "

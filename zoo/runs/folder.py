@@ -15,12 +15,12 @@ from zoo.util.files import writing
 
 RUNS = Path("runs")
 CONFIG, SUMMARY, METRICS, TABLE = "config.yaml", "summary.json", "metrics.jsonl", "latency.json"
-REPORT, FRONT, ROSTER = "report.html", "front.json", "roster.npz"
+REPORT, FRONT, ROSTER, PLAN = "report.html", "front.json", "roster.npz", "plan.json"
 MODEL, SUPERNET, WHOLE, CHECKPOINTS, EXPORTS = "model", "supernet", "whole", "checkpoints", "exports"
 # There from a run's first file to its first checkpoint, which clears such drafts away.
 STARTING = f"{CHECKPOINTS}/.start.partial"
 _RESULTS = (SUMMARY, MODEL, SUPERNET, WHOLE, REPORT, FRONT, EXPORTS)
-_ENTRIES = (CONFIG, METRICS, TABLE, ROSTER, CHECKPOINTS, *_RESULTS)
+_ENTRIES = (CONFIG, METRICS, TABLE, ROSTER, PLAN, CHECKPOINTS, *_RESULTS)
 _LOCK = ".lock"
 _LOCK_WAIT = 3  # Seconds for the processes of a run that was just killed to go.
 

@@ -73,14 +73,15 @@ class BudgetController:
         sharpness, first = self.sharpness(progress), float(self.expected(self._space.start))
         aim = first + (self._budget - first) * _share(progress, 0, self._schedule.ramp)
         sharp = {name: sharpness * row for name, row in merits.items()}
-        bounds = sharpness * limits[0], sharpness * limits[1]
-        multiplier = self._multiplier(sharp, aim if limits[0] else max(aim, self._budget), bounds)
+        aim, bounds = aim if limits[0] else max(aim, self._budget), (sharpness * limits[0], sharpness * limits[1])
+        multiplier = self._multiplier(sharp, aim, bounds)
         self.bonus = max(0.0, -_TIE_BREAK * multiplier / sharpness)
-        logits = self._charged(sharp, np.array(multiplier))
         if not (self._sharpen > 1 and limits[1] and (share := _COMMITTED * _share(progress, self._schedule.commit))):
-            return logits
+            return self._charged(sharp, np.array(multiplier))
         # A multiplier alone leaves some choice split between two options, and near ties never part by sharpening.
         best = self._space.best(self.with_bonus(merits))
+        left = (aim - share * self._space.costs(best)) / (1 - share)  # For the other draws.
+        logits = self._charged(sharp, np.array(self._multiplier(sharp, left, bounds)))
         with np.errstate(divide="ignore"):
             return {
                 name: np.log((1 - share) * softmax(row) + share * (np.arange(len(row)) == best[name]))

@@ -24,7 +24,7 @@ from zoo.searching.controller import BudgetController
 from zoo.searching.estimators import estimator_named
 from zoo.searching.front import Front
 from zoo.searching.merit import prior_merits
-from zoo.searching.space import Route, Rows, SearchSpace, Start, as_lists, as_rows, softmax, starting_merits
+from zoo.searching.space import Route, Rows, SearchSpace, Start, as_lists, as_rows, is_frozen, softmax, starting_merits
 from zoo.searching.trial import Closure, Trial, statistics_kept
 from zoo.util.checks import check_int, check_number, short_repr
 from zoo.util.schema import check_version
@@ -121,6 +121,7 @@ class Searcher:
         self._weight = None if latency_weight is None else check_number("latency_weight", latency_weight, 0, 1e6)
         self._controller = BudgetController(self._space, kind.schedule, check_number("sharpen", sharpen, 1, 1e6))
         self._logits = merits
+        self._trial: Trial | None = None
         self._space.steer(self._logits)
 
     def _progress(self, steps: int) -> float:
@@ -141,7 +142,7 @@ class Searcher:
 
         `closure()` runs the model on one held-out batch and returns a scalar, lower being better. It may be called
         several times, and must use the same batch each time. For "full", "two-path" and "gumbel" the result must be
-        differentiable, or the closure must call `backward` itself.
+        differentiable, or the closure must call `backward` itself whenever `torch.is_grad_enabled()`.
         """
         if not callable(closure):
             raise InputError("step takes a function that computes the loss: step(lambda: loss(model(x), y))")
@@ -149,17 +150,24 @@ class Searcher:
         random, before = Random(f"{self._seed} {self.steps_taken}"), self._progress(self.steps_taken)
         warming_up = self.steps_taken < self._warmup * self.steps
         state = warming_up, before, self._controller.sharpness(before), self._probabilities()
+        self._trial = Trial(self._space, self._router, closure, device, self._group, random, *state)
         try:
             with statistics_kept(self._model):
-                loss = self._estimator.step(
-                    Trial(self._space, self._router, closure, device, self._group, random, *state)
-                )
+                loss = self._estimator.step(self._trial)
             self.steps_taken, self._skipped = self.steps_taken + 1, self._skipped + math.isnan(loss)
             if progress := self._progress(self.steps_taken):
                 self._logits = self._controller.logits(self._estimator.merits(), progress, self._limits())
         finally:
+            self._trial = None
             self._space.steer(self._logits)
         return loss
+
+    @property
+    def route(self) -> Route:
+        """Inside the closure, the route that it is being run on. Under "two-path" it lacks the choices."""
+        if self._trial is None or self._trial.route is None:
+            raise RuntimeError("searcher.route is the route that is being tried, so only the closure can read it")
+        return dict(self._trial.route)
 
     def _probabilities(self) -> Rows:
         return {name: softmax(row) for name, row in self._logits.items()}
@@ -225,7 +233,8 @@ class Searcher:
         if {name: len(row) for name, row in state["start"].items()} != self.costs.options:
             raise InputError("the state is that of a search over other gates")
         self._seed, self.steps_taken, self._skipped = state["seed"], state["steps_taken"], state["skipped"]
-        self._space.start, self._logits = as_rows(state["start"]), as_rows(state["logits"])
+        frozen = {name: row for name, row in self._space.start.items() if is_frozen(self._space.gates[name])}
+        self._space.start, self._logits = as_rows(state["start"]) | frozen, as_rows(state["logits"]) | frozen
         self._controller.bonus = state["bonus"]
         self._estimator.load_state_dict(copy.deepcopy(state["learnt"]))
         self._space.steer(self._logits)

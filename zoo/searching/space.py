@@ -39,7 +39,7 @@ def draw(probabilities: Rows, generator: Random) -> Route:
     return {name: generator.choices(range(len(row)), row.tolist())[0] for name, row in probabilities.items()}
 
 
-def _is_frozen(gate: BaseGate) -> bool:
+def is_frozen(gate: BaseGate) -> bool:
     return isinstance(gate, Choice) and not gate.logits.requires_grad
 
 
@@ -49,14 +49,14 @@ def _own_merits(gate: BaseGate) -> np.ndarray:
     logits = np.array(gate.logits.tolist())
     if not math.isfinite(logits.max()):
         raise InputError(f"the logits of {gate.path!r} are {logits.tolist()}, so it has no candidate to search")
-    if _is_frozen(gate):
+    if is_frozen(gate):
         return np.where(np.arange(len(logits)) == logits.argmax(), 0.0, -math.inf)
     return np.where(logits > logits.max() - _MASKED, logits - logits.max(), -math.inf)
 
 
 def starting_merits(gates: Mapping[str, BaseGate], start: Start) -> Rows:
     """The gates' own logits, softened so that a search can overturn an earlier one, or else those of `start`."""
-    if any(map(_is_frozen, gates.values())) and all(_is_frozen(g) or g.num_branches == 1 for g in gates.values()):
+    if any(map(is_frozen, gates.values())) and all(is_frozen(g) or g.num_branches == 1 for g in gates.values()):
         raise InputError("every choice is frozen, so there is nothing to search: call choice.logits.requires_grad_()")
     rows = {name: _own_merits(gate) for name, gate in gates.items()}
     widest = max(1.0, *(-row[row > -math.inf].min() for row in rows.values()))
@@ -68,7 +68,7 @@ def starting_merits(gates: Mapping[str, BaseGate], start: Start) -> Rows:
         row = np.array(np.arange(count) == given if np.ndim(given) == 0 else given, float)
         if row.shape != (count,) or not math.isfinite(row.max()) or (np.ndim(given) == 0 and not row.any()):
             raise InputError(f"start needs an index below {count} or {count} merits for {name!r}, not {given!r}")
-        if not _is_frozen(gates[name]):
+        if not is_frozen(gates[name]):
             rows[name] = np.where(rows[name] > -math.inf, row, -math.inf)
     return rows
 
@@ -99,7 +99,7 @@ class SearchSpace:
         self.gates, self.costs, self.budget, self.start = gates, costs, budget, start
         self.marginals: Rows = costs.marginals()
         self.holders = _holders(gates)
-        self.choices = {name: g for name, g in gates.items() if isinstance(g, Choice) and not _is_frozen(g)}
+        self.choices = {name: g for name, g in gates.items() if isinstance(g, Choice) and not is_frozen(g)}
 
     def zeros(self) -> Rows:
         return {name: np.zeros(len(row)) for name, row in self.start.items()}

@@ -50,6 +50,7 @@ class Trial:
     progress: float
     sharpness: float
     probabilities: Rows
+    route: Route | None = None  # The one that the closure is running on.
 
     def draw(self) -> Route:
         return draw(self.probabilities, self.random)
@@ -77,7 +78,7 @@ class Trial:
         others = self.router.sample()  # For the gates that are not searched.
         devices, losses = [self.device] * (self.device.type != "cpu"), []
         for route in routes:
-            rewinds = len(losses) < len(routes) - 1
+            self.route, rewinds = route, len(losses) < len(routes) - 1
             with torch.random.fork_rng(devices, rewinds, device_type=self.device.type):  # noqa: SIM117
                 with self.router.replay(others | route):
                     losses.append(self._call())
@@ -88,7 +89,7 @@ class Trial:
 
     def gradient(self, route: Route, estimator: str = "full") -> tuple[float, Rows]:
         """The loss on `route`, and its gradient by the choices' logits. The router draws the gates that it omits."""
-        logits = [choice.logits for choice in self.space.choices.values()]
+        self.route, logits = route, [choice.logits for choice in self.space.choices.values()]
         for each in logits:
             each.grad = None
         with torch.enable_grad(), self.router.replay(route, partial=True), self.router.phase("architecture", estimator):

@@ -29,7 +29,9 @@ def cannot_write(error: InputError, folder: Path) -> str:
 def diverged(settings: Settings, folder: Path, sound_step: int | None, ever_finite: bool) -> str:
     """`sound_step` is that of the checkpoint from before the loss rose, if one is left."""
     if not ever_finite:
-        return "No step was finite, so the rate is not the cause: check the model's weights, or give --amp off."
+        return (
+            "No step was finite, so the learning rate is not the cause: check the model's weights, or give --amp off."
+        )
     # The others follow --lr unless they were set apart from it.
     apart = [name for name in ("search_lr", "finetune_lr") if getattr(settings, name) not in (None, settings.lr)]
     names = ["lr", *apart, *["arch_lr"] * (settings.arch_lr is not None)]
@@ -51,7 +53,8 @@ def out_of_memory(settings: Settings, ranks: int, folder: Path, can_checkpoint: 
         "--checkpoint-activations": can_checkpoint and not settings.checkpoint_activations,
         "a smaller --batch-size": untrained and micro_batch > 2,
     }
-    problem = f"out of memory with {micro_batch:,} image(s) of {settings.image_size} px at a time"
+    what = f"image(s) of {settings.image_size} px" if settings.image_size else "sample(s)"
+    problem = f"out of memory with {micro_batch:,} {what} at a time"
     if usable := [remedy for remedy, helps in remedies.items() if helps]:
         return f"{problem}. Give {', or '.join(usable)}, and continue with: {resume_flags(folder)}"
     return f"{problem}. Start again in another --output folder, with a smaller --image-size or model."

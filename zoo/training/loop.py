@@ -2,31 +2,33 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import router
 from zoo.errors import InputError
 from zoo.runs import checkpoints
 from zoo.runs.folder import METRICS, lock_identity
 from zoo.runs.metrics import Metrics, Row
+from zoo.tasks import Score
 from zoo.training import advice
 from zoo.training.context import Context
 from zoo.training.phase import Phase, PhaseRunner
-from zoo.training.scoring import Score, score
+from zoo.training.scoring import score
 from zoo.training.world import Stopped, requested_stop
 from zoo.util.console import Console
 
 MAX_SKIPS = 10  # In a row.
 MAX_FP16_SKIPS = 30  # Its scale starts high, and halves with each.
 _SKIPS = ("skipped", "arch_skipped")
-_SOUND_LOSS = 10  # Times the loss of guessing. Above it, a run counts as diverging.
+_SOUND_LOSS = 10  # Times the first loss, or times 1. Above it, a run counts as diverging.
+Callback = Callable[[Row, nn.Module], object]
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Progress:
     streaks: dict[str, int] = field(default_factory=dict)
     skipped_steps: int = 0
     sound_step: int = 0  # The last whose weights went on to take a finite step at an ordinary loss.
+    first_loss: float | None = None
     seconds: float = 0.0
     found: dict[str, Any] = field(default_factory=dict)  # What a search has found, for the summary.
 
@@ -50,14 +53,18 @@ class Loop:
     """Drives the phases of one run, and holds its `progress`."""
 
     def __init__(
-        self, context: Context, console: Console, folder: Path, constants: dict[str, Any], saved: dict[str, Any] | None
+        self,
+        context: Context,
+        console: Console,
+        folder: Path,
+        constants: dict[str, Any],
+        saved: dict[str, Any] | None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         """`constants` go into every checkpoint. `saved` is the one to continue from."""
         self._context, self._world, self._console, self._folder = context, context.world, console, folder
-        self._constants = constants
-        self.progress = (
-            Progress(**{"sound_step": saved["progress"]["step"]} | saved["progress"]) if saved else Progress()
-        )
+        self._constants, self._callbacks = constants, callbacks
+        self.progress = Progress(**saved["progress"]) if saved else Progress()
         self._began = time.monotonic() - self.progress.seconds
         self._saved_at: tuple[int, int] | None = self._position() if saved else None
         self._rows: list[Row] = []
@@ -89,11 +96,11 @@ class Loop:
             with self._saving_first(runner):
                 if not over:
                     (verdict or self._look_ahead(runner, at))()
-                if phase.is_last and at > progress.validated and (over or at % self._context.per_epoch == 0):
+                if phase.final and at > progress.validated and (over or at % self._context.per_epoch == 0):
                     self._validate(runner)
             if over:
                 break
-            if phase.is_last and settings.patience and progress.stale >= settings.patience:
+            if phase.final and settings.patience and progress.stale >= settings.patience:
                 self._console.say(f"Stopping early: no better validation in {progress.stale} epochs.")
                 break
             # The answer is read after this step, so that no rank waits for it.
@@ -103,7 +110,7 @@ class Loop:
             progress.step, progress.phase_step = progress.step + 1, at + 1
             self._rows.append({"step": progress.step, "phase": phase.name} | row)
             if progress.step % settings.log_every == 0 or not phase.lr:
-                self._log()
+                self._log(runner)
             if progress.step % settings.save_every == 0:
                 self.save(runner)
         self.save(runner)
@@ -150,7 +157,7 @@ class Loop:
 
     def _validate(self, runner: PhaseRunner) -> None:
         progress, values = self.progress, Row()
-        self._log()
+        self._log(runner)
         scores = {
             name: score(self._context, model, self._context.data.val) for name, model in runner.contenders().items()
         }
@@ -158,7 +165,7 @@ class Loop:
         if self._context.settings.keep == "last":
             progress.best = None
         for name, result in scores.items():
-            values |= {f"{name}_accuracy": result.accuracy, f"{name}_loss": result.loss}
+            values |= result.figures(name)
             if progress.best is None or result.beats(Score(*progress.best["score"])):
                 state = runner.contenders()[name].state_dict()
                 weights = {key: value.to("cpu", copy=True) for key, value in state.items()}
@@ -167,17 +174,23 @@ class Loop:
         if progress.found and not progress.phase_step:
             progress.found["inherited_accuracy"] = scores["val"].accuracy
         self._write(lambda: self._metrics.amend(values))
-        told = ", ".join(f"{name} accuracy {result.accuracy:.2%}" for name, result in scores.items())
+        self._call_back([{"step": progress.step, "phase": progress.phase} | values], runner)
+        told = ", ".join(f"{name} {result}" for name, result in scores.items())
         self._console.say(f"{progress.phase} epoch {progress.phase_step / self._context.per_epoch:.4g}: {told}")
 
-    def _log(self) -> None:
-        """The one place where the host waits for the device."""
+    def _call_back(self, rows: list[Row], runner: PhaseRunner) -> None:
+        for row in rows:
+            for callback in self._callbacks:
+                callback(dict(row), runner.model)
+
+    def _log(self, runner: PhaseRunner) -> None:
+        """The one place where a weight step's results are read from the device."""
         rows, self._rows = self._rows, []
         if not rows:
             return
         _read_tensors(rows, self._context)
         progress, limit = self.progress, MAX_FP16_SKIPS if self._context.amp_dtype == torch.float16 else MAX_SKIPS
-        worst, sound_loss = 0, _SOUND_LOSS * max(1, math.log(len(self._context.data.classes)))
+        worst = 0
         for row in rows:
             for key in _SKIPS:
                 if key in row:
@@ -185,9 +198,12 @@ class Loop:
                     worst = max(worst, progress.streaks[key])
                     if row.pop(key):
                         row[key], progress.skipped_steps = True, progress.skipped_steps + 1
-            if abs(row["loss"]) < sound_loss and not any(progress.streaks.values()):
+            if progress.first_loss is None and math.isfinite(row["loss"]):
+                progress.first_loss = abs(row["loss"])
+            if abs(row["loss"]) < _SOUND_LOSS * max(1, progress.first_loss or 0) and not any(progress.streaks.values()):
                 progress.sound_step = row["step"] - 1
         self._write(lambda: self._metrics.add(rows))
+        self._call_back(rows, runner)
         figures = f"loss {sum(row['loss'] for row in rows) / len(rows):.3f}"
         if "expected_cost" in rows[-1]:
             figures += f", expected {rows[-1]['expected_cost']:.4g} {self._constants['cost_unit']}"
@@ -220,7 +236,7 @@ class Loop:
     def save(self, runner: PhaseRunner) -> None:
         if self._saved_at == self._position():
             return
-        self._log()
+        self._log(runner)
         router.verify(runner.model, self._world.group)
         corrupt = sorted(set().union(*self._world.gather(self._context.corrupt)))
         self.progress.seconds = self.seconds()

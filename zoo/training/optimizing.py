@@ -43,7 +43,7 @@ def make_optimizer(model: nn.Module, settings: Settings, lr: float) -> Optimizer
 
 
 def make_schedule(optimizer: Optimizer, settings: Settings, phase: Phase, per_epoch: int) -> Callable[[int], None]:
-    """Sets the rate for a step. It depends on the step's number alone, so a checkpoint need not hold it."""
+    """Sets the learning rate for a step. It depends on the step's number alone, so a checkpoint need not hold it."""
     epochs = settings.lr_warmup_epochs
     warmup = min(phase.steps, phase.steps // 20 if epochs is None else round(epochs * per_epoch))
     constant = settings.schedule == "constant" or not phase.decays
@@ -51,7 +51,7 @@ def make_schedule(optimizer: Optimizer, settings: Settings, phase: Phase, per_ep
         optimizer,
         "multistep" if constant else settings.schedule,
         num_epochs=max(1, phase.steps),  # timm's epochs are our steps.
-        # timm lowers the rate one step before a milestone.
+        # timm lowers the learning rate one step before a milestone.
         decay_milestones=[] if constant else [round(share * phase.steps) + 1 for share in settings.milestones],
         decay_rate=1.0 if settings.schedule == "poly" else 0.1,
         warmup_epochs=warmup,
@@ -71,6 +71,12 @@ class GuardedOptimizer:
     def backward(self, loss: Tensor) -> None:
         # An infinite loss can have finite gradients. This makes them NaN, and averaging then tells every rank.
         self._scaler.scale(loss * (1 + 0 * loss.detach())).backward()
+
+    def unscale(self, parameters: Iterable[Tensor]) -> None:
+        """Takes the loss scale out of the gradients of parameters that it does not step."""
+        for parameter in parameters if self._scaler.is_enabled() else ():
+            if parameter.grad is not None:
+                parameter.grad /= self._scaler.scale(parameter.new_ones(()))
 
     def step(self) -> Tensor:
         """Returns whether it was skipped. Only a fused optimizer can skip without the host reading that."""
@@ -96,7 +102,7 @@ class GuardedOptimizer:
         return {"optimizer": self.optimizer.state_dict(), "scaler": self._scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Keeps the rates, which a resumed run may have changed."""
+        """Keeps the learning rates, which a resumed run may have changed."""
         rates = [{k: v for k, v in group.items() if k in ("lr", "initial_lr")} for group in self.optimizer.param_groups]
         self.optimizer.load_state_dict(state["optimizer"])
         for group, kept in zip(self.optimizer.param_groups, rates, strict=True):
@@ -106,7 +112,7 @@ class GuardedOptimizer:
 
 
 class Statistics:
-    """A copy of the running statistics, to take back what a skipped step or an architecture step did to them."""
+    """A copy of the running statistics, to take back what a skipped step did to them."""
 
     def __init__(self, model: nn.Module) -> None:
         self._layers = [
@@ -132,11 +138,6 @@ class Statistics:
             good = torch.where(skipped | ~new.isfinite(), flatten(copies), new)
             unflatten_into(good, buffers)
             unflatten_into(good, copies)
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for buffers, copies in _by_dtype(pair for _, pairs in self._layers for pair in pairs):
-            unflatten_into(flatten(copies), buffers)
 
 
 def _by_dtype(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterable[tuple[list[Tensor], list[Tensor]]]:

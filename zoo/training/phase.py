@@ -11,22 +11,14 @@ from zoo.runs.metrics import Row
 
 @dataclass(frozen=True)
 class Phase:
-    """A fixed model has the phase "train". A search has its strategy's phases, and then "finetune".
-
-    A trained model that is to be cut down is first fine-tuned "whole". The name is stored in checkpoints, and
-    seeds the phase's generators.
-    """
+    """So many steps of one kind. The name is stored in checkpoints, and seeds the phase's generators."""
 
     name: str
     steps: int
     lr: float = 0.0  # 0 for a phase that trains no weights. Its steps are long, so each is logged.
-    decays: bool = True  # Otherwise the rate stays at its peak, for a later phase to lower it.
+    decays: bool = True  # Otherwise the learning rate stays at its peak, for a later phase to lower it.
     all_images: bool = False  # Whether it trains on the architecture split too.
-
-    @property
-    def is_last(self) -> bool:
-        """Whether it trains the model that is kept: then it validates, and may average the weights."""
-        return self.name in ("train", "finetune")
+    final: bool = False  # Whether it trains the model that is kept: then it validates, and may average the weights.
 
 
 class PhaseRunner(Protocol):

@@ -1,4 +1,4 @@
-"""One phase's training step: the weights, then the architecture if its turn has come."""
+"""One phase's training step: the weights, and then a step on held-out data if its turn has come."""
 
 from collections import deque
 from collections.abc import Callable, Generator
@@ -8,19 +8,17 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from timm.data import Mixup
 from timm.layers import convert_sync_batchnorm
 from timm.utils import ModelEmaV3
-from torch import Tensor, nn
+from torch import nn
 
 import router
-from zoo.data import Batch
-from zoo.models.searchable import Output
 from zoo.runs.metrics import Row
-from zoo.training.context import Context
+from zoo.supernets import Output
+from zoo.tasks.base import Loss
+from zoo.training.context import Context, call, predictions
 from zoo.training.optimizing import GuardedOptimizer, Statistics, make_optimizer, make_schedule
 from zoo.training.phase import Phase, PhaseRunner
-from zoo.training.teacher import distillation_loss, with_lessons
 
 
 def _set_group(model: nn.Module, group: Any) -> None:
@@ -60,15 +58,15 @@ class ModelRunner:
 
     def accumulate(
         self,
-        images: Tensor,
-        targets: Tensor,
-        loss_of: Callable[[Any, Tensor], Tensor],
+        inputs: Any,
+        targets: Any,
+        loss_of: Loss,
         optimizer: GuardedOptimizer,
         hold_route: bool = True,
     ) -> dict[str, Any]:
         """Leaves the global batch's gradients on the parameters. Returns this rank's part of the metrics."""
         context, losses = self._context, []
-        parts = context.micro_batches(images, targets)
+        parts = context.micro_batches(inputs, targets)
         hold_route = hold_route and not context.settings.route_per_micro_batch
         for index, (part, part_targets, weight) in enumerate(parts):
             with ExitStack() as stack:
@@ -77,7 +75,7 @@ class ModelRunner:
                 if self._router is not None and hold_route and index:
                     stack.enter_context(self._router.replay(self._router.route))
                 with context.autocast():
-                    output = self._call(part)
+                    output = call(self._call, part)
                     loss = loss_of(output, part_targets) * weight
                 optimizer.backward(loss)
             losses.append(loss.detach())
@@ -85,13 +83,12 @@ class ModelRunner:
         return {"loss": sum(losses[1:], losses[0])} | latency
 
 
-class ArchitectureStep(Protocol):
-    """What a search does after every `--arch-every` weight steps, on held-out images."""
+class HeldOutStep(Protocol):
+    """What follows every `--arch-every` weight steps, on held-out data. It leaves the weights as they are."""
 
-    def step(self, step: int, images: Tensor, labels: Tensor) -> Row: ...
+    def step(self, inputs: Any, targets: Any) -> Row: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
-    def close(self) -> None: ...
 
 
 class PhaseTrainer(PhaseRunner):
@@ -104,13 +101,13 @@ class PhaseTrainer(PhaseRunner):
         phase: Phase,
         start: int,
         saved: dict[str, Any] | None,
-        architect: Callable[[ModelRunner], ArchitectureStep] | None = None,
+        architect: Callable[[ModelRunner, GuardedOptimizer], HeldOutStep] | None = None,
     ) -> None:
         """Collective. `start` is the first step to take, and `saved` the `state_dict` of a resumed phase."""
         settings, data = context.settings, context.data
         self._context, self._phase, self.model = context, phase, model
         self._ema = None
-        if settings.ema_decay and phase.is_last:  # Before SyncBatchNorm, whose process group cannot be copied.
+        if settings.ema_decay and phase.final:  # Before SyncBatchNorm, whose process group cannot be copied.
             self._ema = ModelEmaV3(model, settings.ema_decay, use_warmup=True)
         self._runner = ModelRunner(context, model)
         optimizer = make_optimizer(model, settings, phase.lr)
@@ -118,10 +115,7 @@ class PhaseTrainer(PhaseRunner):
         self._weights = GuardedOptimizer(
             optimizer, context.world.device, context.amp_dtype == torch.float16, settings.clip_grad
         )
-        self._architect = architect(self._runner) if architect else None
-        self._mixup = None
-        if settings.mixup or settings.cutmix:  # The loss does the smoothing.
-            self._mixup = Mixup(settings.mixup, settings.cutmix, label_smoothing=0, num_classes=len(data.classes))
+        self.architect = architect(self._runner, self._weights) if architect else None
         if saved:
             for name, part in self._parts().items():
                 part.load_state_dict(saved[name])
@@ -129,13 +123,13 @@ class PhaseTrainer(PhaseRunner):
         split = data.train
         if phase.all_images and data.arch:
             split = replace(split, indices=np.union1d(split.indices, data.arch.indices))
-        self._batches: list[Generator[Batch, None, None]] = [context.training(split, phase.name, start)]
-        if self._architect and data.arch:
+        self._batches: list[Generator[Any, None, None]] = [context.training(split, phase.name, start)]
+        if self.architect and data.arch:
             self._batches.append(context.training(data.arch, "architecture", start // settings.arch_every, plain=True))
-        self._fetched: deque[Batch] = deque()
+        self._fetched: deque[Any] = deque()
 
     def _parts(self) -> dict[str, Any]:
-        parts = {"weights": self._weights, "architect": self._architect, "ema": self._ema}
+        parts = {"weights": self._weights, "architect": self.architect, "ema": self._ema}
         return {name: part for name, part in parts.items() if part is not None}
 
     def state_dict(self) -> dict[str, Any]:
@@ -145,51 +139,30 @@ class PhaseTrainer(PhaseRunner):
         return {"val": self.model} | ({"ema": self._ema.module} if self._ema else {})
 
     def _is_architects_turn(self, step: int) -> bool:
-        return self._architect is not None and (step + 1) % self._context.settings.arch_every == 0
+        return self.architect is not None and (step + 1) % self._context.settings.arch_every == 0
 
     def fetch(self, step: int) -> None:
         self._fetched += [next(batches) for batches in self._batches[: 1 + self._is_architects_turn(step)]]
 
     def step(self, step: int) -> Row:
-        """Nothing here waits for the device."""
+        """A weight step never waits for the device."""
         context = self._context
         context.reseed(self._phase.name, step)
         self._set_rate(step)
-        images, targets = self._mix(*context.tensors(self._fetched.popleft()))
-        if context.teacher:
-            with context.autocast():
-                taught = [context.teacher(part) for part in images.tensor_split(context.settings.accumulate)]
-            targets = with_lessons(targets, torch.cat(taught))
-        row = self._runner.accumulate(images, targets, self._loss, self._weights)
+        inputs, targets = context.tensors(self._fetched.popleft())
+        with context.autocast():
+            inputs, targets, loss = context.task.for_training(inputs, targets, context.teacher)
+        row = self._runner.accumulate(inputs, targets, lambda output, y: loss(predictions(output), y), self._weights)
         active = self._statistics.active()
         row["skipped"] = self._weights.step()
         self._statistics.keep_unless(row["skipped"], active)
         if self._ema:
             self._ema.update(self.model, step + 1)
-        if self._architect and self._is_architects_turn(step):
-            row |= self._architect.step(step, *context.tensors(self._fetched.popleft()))
-            self._statistics.restore()  # Held-out images leave no trace in the weights.
+        if self.architect and self._is_architects_turn(step):
+            row |= self.architect.step(*context.tensors(self._fetched.popleft()))
         return {"epoch": (step + 1) / context.per_epoch, "lr": self._weights.optimizer.param_groups[0]["lr"]} | row
-
-    def _mix(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        if self._mixup is None:
-            return images, labels
-        count = len(labels)
-        if count % 2:  # timm takes only even batches.
-            images, labels = torch.cat([images, images[:1]]), torch.cat([labels, labels[:1]])
-        images, targets = self._mixup(images, labels)
-        return images[:count], targets[:count]
-
-    def _loss(self, output: Output | Tensor, targets: Tensor) -> Tensor:
-        logits = output.logits if isinstance(output, Output) else output
-        settings = self._context.settings
-        if self._context.teacher:
-            return distillation_loss(logits, targets, settings.distill, settings.label_smoothing)
-        return nn.functional.cross_entropy(logits, targets, label_smoothing=settings.label_smoothing)
 
     def close(self) -> None:
         self._runner.close()
-        if self._architect:
-            self._architect.close()
         for batches in self._batches:
             batches.close()

@@ -8,7 +8,7 @@ from zoo.searching.space import Rows
 from zoo.searching.trial import Trial
 
 SAMPLES = 10  # Routes in one step.
-_BASELINE_DECAY = 0.99
+_BASELINE_MEMORY = 100  # Steps.
 
 
 class Reinforce(Descent):
@@ -23,7 +23,7 @@ class Reinforce(Descent):
         if math.isnan(mean := float(losses.mean())):
             return mean, {}
         earlier = self._baseline if self.loss_has_cost and self._baseline is not None else mean
-        self._baseline = _BASELINE_DECAY * earlier + (1 - _BASELINE_DECAY) * mean
+        self._baseline = earlier + (mean - earlier) / min(self._updates + 1, _BASELINE_MEMORY)
         return mean, self._from_losses(trial, routes, losses - self._baseline, self.space.gates)
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from zoo.data import Data
+from zoo.tasks.classification import cross_entropy
 
 TEMPERATURE = 2.0
 
@@ -30,12 +31,17 @@ class Teacher(torch.nn.Module):
         scales = {"given_mean": data.mean, "given_std": data.std, "mean": cfg["mean"], "std": cfg["std"]}
         for name, values in scales.items():
             self.register_buffer(name, _per_channel(values), persistent=False)
+        ours, theirs = data.pixel_range, cfg.get("pixel_range")
+        self.ranges = (*ours, *theirs) if ours and theirs else None  # Of images deeper than 8 bits.
         self.register_buffer("outputs", torch.tensor(outputs), persistent=False)
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
         own = dict(self.named_buffers(recurse=False))
         pixels = images * own["given_std"] + own["given_mean"]
+        if self.ranges:
+            low, high, own_low, own_high = self.ranges
+            pixels = ((pixels * (high - low) + low - own_low) / (own_high - own_low)).clamp(0, 1)
         if pixels.shape[1] != self.input_size[0]:
             pixels = pixels.mean(1, keepdim=True).expand(-1, self.input_size[0], -1, -1)
         if pixels.shape[2:] != self.input_size[1:]:
@@ -63,4 +69,4 @@ def distillation_loss(logits: Tensor, lessons: Tensor, weight: float, label_smoo
     targets, taught = lessons.unbind(1)
     ours, theirs = (F.log_softmax(each.float() / TEMPERATURE, 1) for each in (logits, taught))
     divergence = F.kl_div(ours, theirs, reduction="batchmean", log_target=True) * TEMPERATURE**2
-    return torch.lerp(F.cross_entropy(logits.float(), targets, label_smoothing=label_smoothing), divergence, weight)
+    return torch.lerp(cross_entropy(logits, targets, label_smoothing), divergence, weight)

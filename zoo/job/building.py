@@ -1,0 +1,175 @@
+"""The stage that builds the model, settles the settings that depend on it, tries it, and prices a supernet."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from zoo.costs import Budget
+from zoo.errors import InputError, naming
+from zoo.extraction.copying import copy_of
+from zoo.factory import create_model
+from zoo.job.defaults import shares_weights, with_defaults
+from zoo.job.planning import PLANNERS
+from zoo.job.state import Job
+from zoo.job.teaching import named_teacher
+from zoo.models.network import Network
+from zoo.models.space import SMALL_IMAGES
+from zoo.settings import Settings, fill, flag
+from zoo.supernets import Supernet
+from zoo.supernets.custom import Custom
+from zoo.supernets.elastic import make_elastic
+from zoo.supernets.pricing import price_search
+from zoo.tasks import Task
+from zoo.training.context import call, predictions
+from zoo.training.optimizing import make_optimizer
+
+_BUDGET_SHARE = 0.4  # Of the way from the cheapest network to the costliest.
+
+
+def build_model(job: Job) -> None:
+    """Collective. Rank 0 builds the model and sends it, since only its machine need have the weights and the table.
+
+    The user's own modules are not sent: each rank wraps its copy, and takes rank 0's costs.
+    """
+    world = job.world
+    with world.raise_on_all_ranks():
+        own = None if job.own.model is None else _wrap(job.own.model, job)
+
+    def build() -> tuple[Any, ...]:
+        job.model = own or (PLANNERS[job.plan["planner"]].build(job) if job.plan else _create(job))
+        _prepare(job)
+        return (own.cost_table.to_dict() if own else job.model), job.settings, job.teacher
+
+    built, job.settings, job.teacher = world.broadcast_from_rank0(build)
+    job.model = own or built
+    if own:
+        own.price(built)
+        _set_budget(own, job.settings)
+    _take_normalisation(job)
+    job.context.placed(job.model)
+    if job.teacher:
+        job.context.placed(job.teacher)
+
+
+def _wrap(model: nn.Module, job: Job) -> Supernet:
+    task = job.context.task
+    _try(copy_of(model).cpu(), task)
+    return Custom(model, task.example()[0], job.settings.seed)
+
+
+def _create(job: Job) -> nn.Module:
+    """The model that the flags name. One that is to be searched and is no supernet is made one, to be pruned."""
+    origin, shape = job.origin, job.context.task.model_options()
+    if job.settings.model == "proxyless":
+        if job.settings.space in (None, "auto"):
+            job.settings = replace(job.settings, space="small" if shape["image_size"] <= SMALL_IMAGES else "imagenet")
+        if not origin.trained:  # Weights from a file decide that themselves.
+            job.settings = fill(job.settings, share_weights=shares_weights(job.settings))
+    settings = job.settings
+    names = ("pretrained", "weights", "scratch", "seed", "drop_rate", "dropout", "space", "share_weights")
+    torch.manual_seed(settings.seed)
+    model = create_model(settings.model, **shape, **{name: getattr(settings, name) for name in names})  # type: ignore[arg-type]
+    if isinstance(model, Supernet):
+        model.start_search(origin.trained)
+    elif origin.searches:
+        with naming(settings.model):
+            model = make_elastic(model, image_size=shape["image_size"], seed=settings.seed)
+    elif isinstance(model, Network) and not origin.trained:
+        model.start_small()
+    return model
+
+
+def _take_normalisation(job: Job) -> None:
+    """Trained weights expect their own."""
+    if job.data.preprocessing() and (job.settings.pretrained or (job.origin.saved and job.origin.trained)):
+        cfg = job.model.pretrained_cfg
+        job.data = replace(job.data, mean=tuple(cfg["mean"]), std=tuple(cfg["std"]))
+
+
+def _prepare(job: Job) -> None:
+    """On rank 0."""
+    model = job.model
+    job.settings = with_defaults(job.settings, model, len(job.data.train), job.origin.trained)
+    job.settings = settings = replace(job.settings, image_size=job.data.image_size)
+    _check(model, settings, job.context.task, job.world.size)
+    _take_normalisation(job)
+    job.teacher = named_teacher(settings.teacher, job.data, job.console) if settings.teacher else None
+    if job.saved:
+        _check_same_model(job.saved["facts"], facts_of(job))
+    if not isinstance(model, Supernet):
+        return
+    if job.saved:
+        model.price(job.saved["costs"])
+    else:
+        macs, device = settings.target_macs is not None, job.world.device.type
+        price_search(model, settings.latency_table, macs, settings.runtime, device, job.console.say)
+    job.settings = _set_budget(model, settings)
+
+
+def _try(model: nn.Module, task: Task) -> bool:
+    """Runs the model on the task's example. Returns whether a BatchNorm sees only one value of each sample."""
+    values: list[int] = []
+    norms = [module for module in model.modules() if getattr(module, "running_var", None) is not None]
+    hooks = [norm.register_forward_pre_hook(lambda _, args: values.append(args[0][0, 0].numel())) for norm in norms]
+    inputs, targets = task.example()
+    with torch.no_grad():
+        try:
+            output = call(model.to(memory_format=task.memory_format).eval(), inputs)  # type: ignore[call-overload]
+        except (RuntimeError, AssertionError, ValueError, TypeError, LookupError) as error:
+            raise task.misfit(error) from None
+        finally:
+            model.train()
+            for hook in hooks:
+                hook.remove()
+        task.check_outputs(predictions(output), targets)
+    return 1 in values
+
+
+def _check(model: nn.Module, settings: Settings, task: Task, ranks: int) -> None:
+    """Finds out now what would otherwise end the first step with a traceback."""
+    if settings.batch_size < (shares := ranks * settings.accumulate):
+        parts = f" in {settings.accumulate} micro-batches each" * (settings.accumulate > 1)
+        raise InputError(f"--batch-size {settings.batch_size} is too small to be shared by {ranks} ranks{parts}")
+    if settings.checkpoint_activations and not hasattr(model, "set_grad_checkpointing"):
+        raise InputError("--checkpoint-activations needs a model with a set_grad_checkpointing method")
+    if not any(parameter.requires_grad for name, parameter in model.named_parameters() if not name.endswith("logits")):
+        raise InputError("the model has no weights to train")
+    make_optimizer(model, settings, 1e-3)
+    if _try(model, task) and settings.batch_size < 2 * shares and not settings.sync_bn:
+        raise InputError(f"BatchNorm would see one value at this size. Give a --batch-size of {2 * shares} or more.")
+
+
+def _set_budget(model: Supernet, settings: Settings) -> Settings:
+    unit = model.cost_table.unit
+    own, other = ("target_ms", "target_macs") if unit == "ms" else ("target_macs", "target_ms")
+    if getattr(settings, other) is not None:
+        raise InputError(f"this table is in {model.cost_unit}, so the budget is {flag(own)}, not {flag(other)}")
+    if (target := getattr(settings, own)) is None:
+        cheapest, costliest = model.cost_range()
+        exact = cheapest + _BUDGET_SHARE * (costliest - cheapest)
+        target = rounded if cheapest <= (rounded := float(f"{exact:.3g}")) <= costliest else exact
+    model.steer(Budget.from_shown(target, unit), settings.latency_loss or "budget", settings.latency_weight)
+    model.best_route(model.budget)  # Raises if the frozen choices alone exceed it.
+    return fill(settings, **{own: target}, latency_loss=model.latency_loss, latency_weight=model.latency_weight)
+
+
+def facts_of(job: Job) -> dict[str, str]:
+    """What a resumed run's model must share with the one that the run began with."""
+    recipes = [module.zoo_recipe for module in job.model.modules() if hasattr(module, "zoo_recipe")]
+    facts = {"architecture": recipes[0].architecture if recipes and job.own.model is None else "the user's own"}
+    if job.teacher:
+        facts["teacher"] = job.teacher.digest()
+    if (blocks := getattr(job.model, "architecture", None)) is not None:
+        facts["blocks"] = str(blocks)
+    return facts | {name: str(tuple(parameter.shape)) for name, parameter in job.model.named_parameters()}
+
+
+def _check_same_model(saved: dict[str, str], facts: dict[str, str]) -> None:
+    for key in saved | facts:
+        if saved.get(key) != facts.get(key):
+            raise InputError(
+                f"cannot resume: the model has changed. Its {key} was {saved.get(key, 'absent')} "
+                f"and is now {facts.get(key, 'absent')}. Restore it, or give another --output folder."
+            )

@@ -1,0 +1,38 @@
+"""The stage that may choose the model and the settings by looking at the data, before the model is built."""
+
+import json
+from typing import Any, Protocol
+
+from torch import nn
+
+from zoo.job.state import Job
+from zoo.settings import fill
+
+
+class Planner(Protocol):
+    """Chooses for a run. Its plan is stored in every checkpoint, so a resumed run is never planned again."""
+
+    def applies(self, job: Job) -> bool:
+        """Whether it plans this new run. The same on every rank."""
+
+    def plan(self, job: Job) -> dict[str, Any]:
+        """Collective. Plain JSON data, of which rank 0's counts.
+
+        Its "settings" fill those that the user has not given, and its "summary" joins summary.json.
+        """
+
+    def build(self, job: Job) -> nn.Module:
+        """On rank 0: the supernet or the plain network of `job.plan`, ready to train."""
+
+
+PLANNERS: dict[str, Planner] = {}
+
+
+def make_plan(job: Job) -> None:
+    """Collective. The first planner that applies makes the plan. With none, the flags alone name the model."""
+    if job.saved:
+        job.plan = job.saved["plan"]
+    elif name := next((name for name, planner in PLANNERS.items() if planner.applies(job)), None):
+        plan = {"planner": name} | PLANNERS[name].plan(job)
+        job.plan = job.world.broadcast_from_rank0(lambda: json.loads(json.dumps(plan)))
+    job.settings = fill(job.settings, **job.plan.get("settings", {}))

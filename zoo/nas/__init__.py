@@ -1,1 +1,0 @@
-"""What a search adds to training: its strategies, its prices, and spaces made of the user's own modules."""
