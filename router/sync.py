@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from . import torch_internals as internals
 from .engine import Engine, engines_of
 from .errors import OutOfStepError, name_ranks
 from .handshake import PATIENCE, Mailbox, gather, next_key, ranks_of, read, require_same, several_ranks, start_of, write
@@ -35,8 +36,8 @@ def any_rank(flag: object, group: dist.ProcessGroup | None = None) -> bool:
 def verify(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
     """Collective. Raises `OutOfStepError` on every rank unless parameters and streams are the same, bit for bit.
 
-    Buffers are not compared: under stock DDP each rank has BatchNorm statistics of its own. Under FSDP, a
-    shard is compared among the ranks that replicate it.
+    Parameters that DDP was told to ignore are not compared, nor are buffers: under stock DDP each rank has
+    BatchNorm statistics of its own. Under FSDP, a shard is compared among the ranks that replicate it.
     """
     if isinstance(model, DistributedDataParallel):
         group = model.process_group if group is None else group
@@ -46,7 +47,7 @@ def verify(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
         group = engines[0].group
     if not several_ranks(group):
         return
-    parameters = dict(model.named_parameters())
+    parameters = _shared_parameters(model)
     layout = [line for engine in engines for line in engine.layout()] + shapes(model)
     sums = [_checksum(parameter) for parameter in parameters.values()]
     streams = [(engine.stream.position(), engine.mailbox.settled) for engine in engines]
@@ -87,8 +88,13 @@ def broadcast(tensor: torch.Tensor, groups: Iterable[dist.ProcessGroup], device:
     tensor.copy_(values)
 
 
+def _shared_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    ignored = internals.ignored_names(model)
+    return {name: parameter for name, parameter in model.named_parameters() if name not in ignored}
+
+
 def shapes(model: nn.Module) -> list[str]:
-    return [f"{name} {tuple(p.shape)} {p.dtype}" for name, p in model.named_parameters()]
+    return [f"{name} {tuple(p.shape)} {p.dtype}" for name, p in _shared_parameters(model).items()]
 
 
 def agree(engines: list[Engine], group: dist.ProcessGroup, device: torch.device, by_store: bool = False) -> None:

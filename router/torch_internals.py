@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar, cast
 
 import torch
@@ -132,13 +132,8 @@ def is_recording() -> bool:
 # Loops over hundreds of tensors in each step: these run in C++, or skip building every tensor's name.
 
 
-def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    flat = _C._nn.flatten_dense_tensors(tensors)
-    return flat.clone() if len(tensors) == 1 else flat  # A single tensor comes back as a view.
-
-
-def unflatten_into(flat: Tensor, tensors: Sequence[Tensor]) -> None:
-    torch._foreach_copy_(list(tensors), _C._nn.unflatten_dense_tensors(flat, tensors))
+# An autograd node's sequence number. Of the nodes that are ready, the engine runs the highest first.
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 
 
 def copy_each(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
@@ -192,9 +187,14 @@ def is_sharded(module: nn.Module) -> bool:
     return "_is_fsdp_managed_module" in vars(module)
 
 
-def profiling() -> bool:
-    """Whether the profiler is on. A collective that begins under it and ends after it writes to freed memory."""
-    return _C._autograd._profiler_enabled()
+def ignored_names(model: nn.Module) -> set[str]:
+    """The parameters and buffers that the model has told DDP to leave alone, such as a rank's own experts."""
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def is_stepped_in_backward(parameter: Tensor) -> bool:
+    """Whether `_apply_optimizer_in_backward` has given it an optimizer, which only DDP's own reducer holds back."""
+    return hasattr(parameter, "_in_backward_optimizers")
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
@@ -223,7 +223,12 @@ def reduced_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
     try:
         buckets = ddp.reducer._get_zeros_like_grad_buckets() if hasattr(ddp, "reducer") else []
     except RuntimeError:  # It cannot show a sparse bucket. Those that train now are the best guess.
-        return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
+        ignored = {id(p) for name, p in ddp.module.named_parameters() if name in ddp.parameters_to_ignore}
+        return [
+            parameter
+            for parameter in ddp.module.parameters()
+            if parameter.requires_grad and id(parameter) not in ignored
+        ]
     return [parameter for bucket in buckets for parameter in bucket.parameters()]
 
 
@@ -280,10 +285,15 @@ class BareDDP(DistributedDataParallel):
     """DDP's checks, first broadcast and `no_sync`, without the reducer, whose buckets hold every gradient."""
 
     def _ddp_init_helper(self, *args: Any, **kwargs: Any) -> None:
-        self._passing_sync_batchnorm_handle(self.module)
+        """It would make the reducer."""
+
+    def _set_static_graph(self) -> None:
+        """Scripts from before the `static_graph` argument call this."""
+        self.static_graph = True
 
     def __getstate__(self) -> dict[str, Any]:
-        self._check_default_group()
+        if self.process_group is not dist.group.WORLD:
+            raise RuntimeError("only a wrapper on the default process group can be copied or pickled: use its .module")
         return {key: value for key, value in vars(self).items() if key != "process_group"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -14,8 +14,8 @@ from ..engine import Backend, Engine, Frame, Mode, register_backend
 from ..references import WeakList
 from ..sync import agree
 from ..tie import anchor
-from .channel import Channel, Message
-from .step_check import check_header, header_row, send_header
+from .channel import Channel
+from .step_check import Header, step_of
 
 _backends: "weakref.WeakKeyDictionary[Engine, FSDPBackend]" = weakref.WeakKeyDictionary()
 _NO_UNIT = (
@@ -121,14 +121,14 @@ class FSDPBackend(Backend):
                 raise RuntimeError(_DEFERRED)
             fsdp_internals.allow_idle_while_accumulating(group)
         # Branches of one shape would be gathered into each other with no error. The check travels during the backward.
-        row, self._routes = header_row([engine.stream.get()], self._routes, 0), []
-        headers = [send_header(channel, row) for channel in self._channels]
+        step, self._routes = step_of([engine.stream.get()], self._routes), []
+        headers = [Header(channel, step) for channel in self._channels]
         internals.after_backward(partial(self._after_backward, headers, internals.backward_accumulates()))
 
-    def _after_backward(self, headers: list[Message], accumulates: bool) -> None:
+    def _after_backward(self, headers: list[Header], accumulates: bool) -> None:
         modes, self._modes = self._modes, []
-        for channel, header in zip(self._channels, headers, strict=True):
-            check_header(dict(zip(channel.ranks, header.receive().tolist(), strict=True)))
+        for header in headers:
+            header.check()
         if not all(mode.trains_weights for mode in modes):
             for unit in self._units:
                 unit.reshard()

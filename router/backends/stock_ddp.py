@@ -19,15 +19,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_internals as internals
 from ..engine import Backend, Engine, Forward, Frame, register_backend
+from ..errors import OutOfStepError, name_ranks
 from ..gate_base import BaseGate
 from ..handshake import several_ranks
 from ..references import WeakList
 from ..sync import agree, share_after_join
 from ..tensors import digest, tensors_in
-from ..tie import Grads, anchor, is_inert, tie
+from ..tie import Grads, anchor, tie
+from .channel import Channel
+from .ignored_outputs import IgnoredCheckpoints
 from .proxies import use_proxies
-from .step_check import StepCheck, header_row, not_averaged
-from .stock_reducer import StockReducer
+from .step_check import CHANGED, TRAINS, Header, require_same_route, sides, step_of
+from .stock_reducer import StockReducer, not_averaged
 
 _backends: weakref.WeakKeyDictionary[DistributedDataParallel, StockDDPBackend] = weakref.WeakKeyDictionary()
 _SECOND_BACKWARD = (
@@ -60,7 +63,7 @@ class _Call:
     logits: Sequence[Tensor]
     tied: list[Tensor]
     reductions: int  # How many had finished when it was made.
-    inert: list[bool]  # For each output, whether it surely reaches no weight.
+    sources: list[Any]  # Each output's autograd node.
     extra: list[Tensor]  # Gradients for the first of the tied tensors.
 
 
@@ -72,6 +75,7 @@ class _Pass:
     is_full: bool = False  # A plain `backward()`, with no `inputs`.
     is_late: bool = False  # DDP has already averaged a backward of its forward.
     outside_cost: bool = False
+    ignored: IgnoredCheckpoints = field(default_factory=IgnoredCheckpoints)
 
 
 class StockDDPBackend(Backend):
@@ -82,11 +86,10 @@ class StockDDPBackend(Backend):
         self._engines: WeakList[Engine] = WeakList()
         self._idle: weakref.WeakKeyDictionary[BaseGate, dict[int, list[Tensor]]] = weakref.WeakKeyDictionary()
         self._forwards: deque[Forward] = deque(maxlen=256)  # Since the last reduction.
-        self._check: StepCheck | None = None
+        self._channel: Channel | None = None
+        self._header: Header | None = None  # It leaves with a step's first gradient, and is read after its last.
         self._pass: _Pass | None = None
         self._armed = self._was_armed = False  # Whether DDP will average the next backward.
-        self._connected = not several_ranks(ddp.process_group)
-        self._departed = False  # Whether gradients that the routes call for have failed to come.
         self._reductions = 0
         internals.after_join(ddp, share_after_join)
         weakref.finalize(ddp, self._close)
@@ -94,9 +97,9 @@ class StockDDPBackend(Backend):
     def _close(self) -> None:
         """Lets go of everything: the forwards in an engine's history keep this object."""
         self._reducer.close()
-        if self._check is not None:
-            self._check.channel.drain()
-        self._check = self._pass = None
+        if self._channel is not None:
+            self._channel.drain()
+        self._channel = self._header = self._pass = None
         self._forwards.clear()
         self._idle.clear()
 
@@ -110,8 +113,9 @@ class StockDDPBackend(Backend):
         if engine not in self._engines and any(gate.training for gate in engine.gates):
             agree([engine], ddp.process_group, ddp.device, by_store=internals.joining(ddp))
             self._engines.append(engine)
-        if not self._connected and self._engines and not internals.joining(ddp):
-            self._connected, self._check = True, StepCheck.connect(ddp, len(self._reducer.parameters))
+        group = ddp.process_group
+        if self._channel is None and self._engines and several_ranks(group) and not internals.joining(ddp):
+            self._channel = Channel(group, ddp.device, internals.timeout_of(group, ddp.device))
         if frame.forward not in self._forwards and any(gate.training for gate in engine.gates):
             self._forwards.append(frame.forward)
         self._was_armed, self._armed = self._armed, self._armed or ddp.require_backward_grad_sync
@@ -151,9 +155,9 @@ class StockDDPBackend(Backend):
         if not (idle or logits or tensors[0].requires_grad or self.may_hide_weights(engine, frame)):
             return output
         # A gradient on the token's device keeps its node in that device's queue, behind the recomputes.
-        inert, extra = [is_inert(tensor) for tensor in tensors], [torch.zeros_like(token) for token in tokens]
+        sources, extra = [tensor.grad_fn for tensor in tensors], [torch.zeros_like(token) for token in tokens]
         tied = [tensor for tensor in idle if tensor.is_leaf] if self._reducer.finds_unused else []
-        call = _Call(weakref.ref(frame.module), logits, tied, self._reductions, inert, extra)
+        call = _Call(weakref.ref(frame.module), logits, tied, self._reductions, sources, extra)
         return tie(output, tensors, tokens + logits + idle, partial(self._on_outputs, call))
 
     def track_cost(self, cost: Tensor, logits: list[Tensor]) -> Tensor:
@@ -179,34 +183,33 @@ class StockDDPBackend(Backend):
         running.is_late |= call.reductions < self._reductions and not self._armed and internals.active_ddp() is None
         if running.is_late and running.is_full:
             raise RuntimeError(_SECOND_BACKWARD)
-        self._departed |= any(grad is None and not inert for grad, inert in zip(grads, call.inert, strict=True))
+        running.ignored.watch(node for node, grad in zip(call.sources, grads, strict=True) if grad is None)
         if torch.is_grad_enabled():  # With `create_graph`, a penalty on this gradient may be a backward of its own.
-            again = partial(self._on_outputs, replace(call, inert=[True], extra=[]))
+            again = partial(self._on_outputs, replace(call, sources=[None], extra=[]))
             grads = [None if grad is None else anchor(grad, again) for grad in grads]
         return [*grads, *call.extra]
 
     def _on_outside_cost(self, _: Grads) -> None:
         self._running().outside_cost |= internals.backward_accumulates()
 
-    def _on_gradient(self, index: int, grads: Grads) -> None:
-        running = self._running()
+    def _on_gradient(self, index: int, grads: Grads) -> Grads | None:
+        running = self._pass or self._running()
         if running.is_late:
             raise RuntimeError(_SECOND_BACKWARD)
         if not self._reducer.reported and self._syncs():
             self._send_header()
-        self._reducer.report(index, grads[0] is not None, routed=bool(running.calls))
-
-    def _checker(self) -> StepCheck | None:
-        """None under `join`, where a rank that has run out of inputs sends nothing."""
-        return None if (ddp := self._ddp()) is None or internals.joining(ddp) else self._check
+        self._reducer.report(index, grads[0] is not None and not running.ignored.depth, bool(running.calls))
+        return (None,) if running.ignored.depth else None
 
     def _send_header(self) -> None:
-        if (check := self._checker()) is not None and not check.is_open and (ddp := self._ddp()) is not None:
-            drawn = [(f.route, f.mode.phase or "weights", f.pairs) for f in self._forwards if f.drawn_at]
-            # With `find_unused_parameters`, DDP copes with ranks that replay other routes or freeze other weights.
-            routes, frozen = (None, 0) if self._reducer.finds_unused else (drawn, digest(self._reducer.frozen))
-            row = header_row([engine.stream.get() for engine in self._engines], routes, frozen)
-            check.send_header(row, self._reducer.stray(ddp))
+        """Not under `join`, where a rank that has run out of inputs sends nothing."""
+        if self._channel is None or self._header is not None or (ddp := self._ddp()) is None or internals.joining(ddp):
+            return
+        drawn = [(f.route, f.mode.phase or "weights", f.pairs) for f in self._forwards if f.drawn_at]
+        # With `find_unused_parameters`, DDP copes with ranks that replay other routes or freeze other weights.
+        routes, frozen = (None, 0) if self._reducer.finds_unused else (drawn, digest(self._reducer.frozen))
+        streams, status = [e.stream.get() for e in self._engines], CHANGED if self._reducer.stray(ddp) else TRAINS
+        self._header = Header(self._channel, step_of(streams, routes, status=status, parameters=frozen))
 
     def _after_backward(self) -> None:
         running, ddp, waiting = self._pass, self._ddp(), False
@@ -235,34 +238,47 @@ class StockDDPBackend(Backend):
 
     def _complete(self, ddp: DistributedDataParallel, running: _Pass) -> bool:
         """Brings DDP's reduction to its end, and checks it. False if another backward may bring the rest."""
-        reducer, check, missed = self._reducer, self._checker(), self._missed(ddp, running)
-        self._departed |= bool(missed)
+        reducer, missed = self._reducer, self._missed(ddp, running)
         if not self._syncs():
             if reducer.is_first_step and running.calls:
                 reducer.report_unused(missed)
                 reducer.finish_first_step(ddp, keep_gradients=True)
             return True
         self._send_header()
-        if check is not None and missed and len(reducer.reported) + len(missed) == len(reducer.parameters):
-            check.send_trailer(reducer.lacking(missed), will_read=True)  # Ahead of the gradients that it waits with.
         reducer.report_unused(missed)
         reducer.finish_first_step(ddp, keep_gradients=False)
         if internals.is_reducing(ddp):
             if ddp.static_graph:  # DDP would say so only after the optimizer has used these gradients.
                 raise RuntimeError(_UNFINISHED)
             return False
-        departed, self._departed, self._armed = self._departed, False, False
+        header, self._header, self._armed = self._header, None, False
         self._reductions += 1
         self._forwards.clear()
-        if check is not None:
-            check.send_trailer(reducer.zeroed, will_read=departed)
-            reducer.zeroed -= check.finish(read_trailer=departed and bool(reducer.zeroed))
+        if header is not None:
+            self._compare(ddp, header)
         elif several_ranks(ddp.process_group):
             if stray := reducer.stray(ddp):
                 raise not_averaged(stray)
-            if departed:  # Reading the averaged zeros waits for the device, so it takes a reason.
-                reducer.zeroed -= reducer.nonzero()
+            reducer.zeroed -= reducer.nonzero()  # The ranks then agree, whatever routes they took.
         return True
+
+    def _compare(self, ddp: DistributedDataParallel, header: Header) -> None:
+        """Raises if the ranks' steps differ. Otherwise keeps the gradients that only other ranks had."""
+        assert self._channel is not None
+        reducer, steps = self._reducer, header.steps()
+        if strays := [rank for rank, step in steps.items() if step.status == CHANGED]:
+            raise not_averaged(f"on {name_ranks(strays)}, {reducer.stray(ddp) or 'a parameter'}")
+        require_same_route(steps)
+        if who := sides(steps, "parameters"):
+            raise OutOfStepError(
+                f"{who} train different parameters. Freeze the same ones on all, or use router.distribute(model)."
+            )
+        if not reducer.finds_unused:  # Where DDP does the same by itself.
+            marks = bytearray(b"\1" * len(reducer.parameters))
+            for index in reducer.zeroed:
+                marks[index] = 0
+            used = self._channel.send_bytes(marks).receive_bytes()
+            reducer.zeroed = {index for index in reducer.zeroed if not used[index]}
 
     def _end_pass(self) -> None:
         self._pass = None

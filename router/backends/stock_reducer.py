@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +11,20 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import torch_internals as internals
 from ..engine import set_trainable
 from ..tie import Grads, tie
-from .step_check import not_averaged
+from .power_sgd import refuse_if_zeros_break
+
+
+def not_averaged(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{what} was unfrozen, added, replaced or cast after DistributedDataParallel wrapped the model, so its "
+        "gradient is not averaged. Wrap the model again after such a change, or use router.distribute(model)."
+    )
 
 
 class StockReducer:
     """The parameters that DDP averages, by index: which have reported in this step, and which only with zeros."""
 
-    def __init__(self, ddp: DistributedDataParallel, on_gradient: Callable[[int, Grads], None]) -> None:
+    def __init__(self, ddp: DistributedDataParallel, on_gradient: Callable[[int, Grads], Grads | None]) -> None:
         self.parameters = internals.reduced_parameters(ddp)
         self._index = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self.reported: set[int] = set()
@@ -45,20 +51,9 @@ class StockReducer:
         self.frozen = [index for index, parameter in enumerate(self.parameters) if not parameter.requires_grad]
         # With `find_unused_parameters`, DDP itself leaves alone what got no gradient on any rank. But under `join`,
         # a rank that has run out of inputs keeps reporting the parameters of its last step as used.
-        self._fills_zeros |= internals.joining(ddp)
+        self._fills_zeros = not self.finds_unused or internals.joining(ddp)
         for hook, state in internals.comm_hooks(ddp):
-            if hasattr(state, "orthogonalization_epsilon") and not self._power_sgd_takes_zeros(hook, state):
-                raise RuntimeError(
-                    "this PowerSGD hook turns the zeros that the router sends for an idle branch into NaN, or into a "
-                    "gradient that stays zero. Use powerSGD_hook itself, on float32 weights, with either "
-                    "matrix_approximation_rank=3 or more, or orthogonalization_epsilon=1e-8 and warm_start=False."
-                )
-
-    def _power_sgd_takes_zeros(self, hook: Callable[..., object], state: Any) -> bool:
-        """QR does. Gram-Schmidt, which it uses for ranks 1 and 2 and for half precision, divides by the norm."""
-        if getattr(hook, "__name__", "") != "powerSGD_hook" or any(p.element_size() < 4 for p in self.parameters):
-            return False
-        return state.matrix_approximation_rank > 2 or (state.orthogonalization_epsilon > 0 and not state.warm_start)
+            refuse_if_zeros_break(hook, state, self.parameters)
 
     def stray(self, ddp: DistributedDataParallel) -> str:
         """The name of a parameter that trains and that DDP does not know; empty if there is none."""
@@ -70,12 +65,6 @@ class StockReducer:
 
     def unreported(self, parameters: Iterable[Tensor]) -> set[int]:
         return {self._index[id(p)] for p in parameters if id(p) in self._index} - self.reported
-
-    def lacking(self, unreported: list[int]) -> set[int]:
-        """What `zeroed` will be once these have reported without a gradient."""
-        return self.zeroed | {
-            index for index in unreported if self._fills_zeros and self.parameters[index].grad is None
-        }
 
     def report(self, index: int, has_gradient: bool, routed: bool) -> None:
         """Called just before DDP's own hook. `routed` is false for a backward that bypasses this wrapper's routes."""

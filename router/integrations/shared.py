@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ..backends.routed.wrapper import distribute
@@ -17,23 +15,19 @@ from ..sync import adopt
 
 STREAMS = "router_streams"  # The key in a checkpoint that is a dict, and the file's stem in one that is a folder.
 _VERSION = 1
-_COMPRESSED: dict[object, torch.dtype] = {bf16_compress_hook: torch.bfloat16, fp16_compress_hook: torch.float16}
 Models = Mapping[str, nn.Module]
 
 
-def wrap(model: nn.Module, options: Mapping[str, Any], comm_hook: object = None) -> DistributedDataParallel:
-    """`distribute`, given what a framework would give DDP. A hook that only casts becomes `reduce_dtype`."""
+def wrap(
+    model: nn.Module, options: Mapping[str, Any], comm_hook: Any = None, comm_state: object = None
+) -> DistributedDataParallel:
+    """`distribute`, given what a framework would give DDP."""
     if isinstance(model, DistributedDataParallel):
         return distribute(model)
-    kept = {name: value for name, value in options.items() if name not in ("static_graph", "find_unused_parameters")}
-    if comm_hook in _COMPRESSED:
-        kept["reduce_dtype"] = _COMPRESSED[comm_hook]
-    elif comm_hook is not None:
-        raise ValueError(
-            "distribute sends other tensors in each step, so of the communication hooks it takes only the bf16 and "
-            f"fp16 ones, not {getattr(comm_hook, '__name__', comm_hook)}"
-        )
-    return distribute(model, **kept)
+    wrapper = distribute(model, **options)
+    if comm_hook is not None:
+        wrapper.register_comm_hook(comm_state, comm_hook)
+    return wrapper
 
 
 def streams_of(models: Models) -> dict[str, Any]:

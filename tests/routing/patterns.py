@@ -95,7 +95,7 @@ def gradient_penalty(side):
 def accumulate(side, first=0):
     """Windows of three, and a short last one."""
     with in_turn(side):
-        for _ in range(0 if side.step < first else 1 if side.step == 9 else 2):
+        for _ in range(0 if side.step < first else 1 if side.step == 4 else 2):
             with side.no_sync():
                 plain(side)
         plain(side)

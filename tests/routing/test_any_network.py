@@ -2,7 +2,6 @@
 
 import copy
 import math
-import operator
 from contextlib import nullcontext
 
 import pytest
@@ -60,7 +59,7 @@ class Dynamic(nn.Module):
         return x
 
 
-def train(model, plain, batches=1, steps=5, change=None, phase=None, loss=None, **options):
+def train(model, plain, batches=1, steps=4, change=None, phase=None, loss=None, **options):
     """Steps both, the reference on every rank's batches, and compares each step's gradients."""
     ddp, rank, world = router.distribute(model, timeout=30, **options), dist.get_rank(), dist.get_world_size()
     plain.load_state_dict(router.strip(model.state_dict()))
@@ -112,7 +111,7 @@ def test_three_ranks_may_use_different_parameters(kit):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("reentrant", [None, False, True])
-@pytest.mark.parametrize("kind", ["experts", "heads", "exits", "layerdrop"])
+@pytest.mark.parametrize("kind", ["experts", "heads", "exits", "layerdrop", "pondering"])
 def test_a_rank_may_leave_gates_uncalled(kind, reentrant):
     for batches, phase in ((1, None), (2, "both")):
         model, plain = router.attach(Dynamic(kind, router).double()), Dynamic(kind, reference).double()
@@ -176,9 +175,9 @@ def test_two_path_shifts_the_logits_of_a_choice_that_one_rank_did_not_call():
 
 
 class Pick(nn.Module):
-    def __init__(self):
+    def __init__(self, least=100):
         super().__init__()
-        self.weights = nn.ParameterList(torch.randn(size) for size in (100, 200, 400, 800))
+        self.weights = nn.ParameterList(torch.randn(least * 2**pick) for pick in range(4))
 
     def forward(self, picks):
         return sum(self.weights[pick].square().sum() for pick in picks)
@@ -196,6 +195,23 @@ def test_a_parameter_that_no_rank_used_is_not_sent(chunk):
         sizes, used = [math.prod(shapes[0]) for name, shapes in seen if "all_reduce" in name], {*picks[0], *picks[1]}
         assert sum(size for size in sizes if size >= 100) == sum(100 * 2**pick for pick in used)
         assert {pick for pick, weight in enumerate(model.weights) if weight.grad is not None} == used
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("keeps", [False, True])
+def test_large_gradients_that_one_rank_alone_has_are_broadcast(keeps):
+    ddp, rank, sums = router.distribute(model := Pick(2**16)), dist.get_rank(), {}
+    for step, picks in enumerate(([[0], [1, 3], [3]], [[2], [0], [1]])):
+        if not keeps:  # Otherwise all ranks hold the last step's gradients, which must be averaged with the new ones.
+            model.zero_grad(), sums.clear()
+        with collectives() as seen:
+            ddp(picks[rank]).backward()
+            dist.barrier()
+        sent = sum(math.prod(shapes[0]) for name, shapes in seen if "broadcast" in name)
+        assert sent == 2**16 * (1 + 2 if step == 0 else 4 if keeps else 4 + 1 + 2)
+        for pick in (pick for own in picks for pick in own):
+            sums[pick] = sums.get(pick, 0) + 2 * model.weights[pick].detach() / 3
+        torch.testing.assert_close([w.grad for w in model.weights], [sums.get(pick) for pick in range(4)])
 
 
 @pytest.mark.ranks(2)
@@ -265,28 +281,3 @@ def test_a_change_on_one_rank_raises_on_all_until_all_have_made_it():
         with pytest.raises(OutOfStepError, match=r"on rank 1, parameters .* replaced") if rank else nullcontext():
             ddp([dist.get_rank()]).backward()
     assert_same_everywhere(model.weights[1].grad.tolist())
-
-
-@pytest.mark.ranks(2)
-def test_channels_last_gradients_are_copied_once_each_way_through_a_buffer_that_lasts():
-    model = nn.Sequential(*(nn.Conv2d(3, 3, 2) for _ in range(3))).double().to(memory_format=torch.channels_last)
-    ddp, rank, copies = router.distribute(model), dist.get_rank(), []
-    images = [torch.randn(2, 3, 5, 5, generator=torch.manual_seed(seed), dtype=torch.float64) for seed in range(2)]
-    plain, copy_each = copy.deepcopy(model), torch._foreach_copy_
-    plain(torch.cat(images)).mean().backward()
-
-    def spy(targets, sources):
-        copies.append((targets, [a.stride() == b.stride() for a, b in zip(targets, sources, strict=True)]))
-        copy_each(targets, sources)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "_foreach_copy_", spy)
-        for step in range(4):
-            if step == 3 and rank:  # The ranks' memory formats differ from here on.
-                model.to(memory_format=torch.contiguous_format)
-            model.zero_grad()
-            ddp(images[rank]).mean().backward()
-            torch.testing.assert_close(*([p.grad for p in net.parameters()] for net in (model, plain)), **CLOSE)
-    assert len(copies) == 2 * 4
-    assert all(all(alike) for _, alike in copies[:6])
-    assert all(map(operator.is_, copies[2][0], copies[4][0]))

@@ -12,7 +12,6 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 import router
 from router import OutOfStepError, handshake
-from router.backends.channel import Channel, Message
 
 from . import nets, patterns, reference
 from .disturbances import failing_once, load_with_assign, new_head, unfreeze
@@ -188,55 +187,26 @@ def test_a_layer_that_one_rank_skips_without_a_gate_has_a_gradient_on_all(wrappe
         assert (model.rare.weight.grad is not None) == bool(users)
 
 
-def test_an_idle_weight_that_one_rank_alone_uses_is_named_a_step_later():
-    twin = started("default", spec=SKIPS)
+@pytest.mark.parametrize("wrapper", ["default", "static", "distribute"])
+def test_an_idle_weight_that_one_rank_alone_uses_is_averaged(wrapper):
+    twin = started(wrapper, spec=SKIPS)
+    weight = twin.net.body[1].branch[0].weight
     with twin.router.replay({"body.1": 0}, partial=True):
         loss = twin.ddp(batch(0, 0, 0))[0].sum()
-    (loss + twin.net.body[1].branch[0].weight.sum() if twin.rank else loss).backward()
-    with pytest.raises(OutOfStepError, match="left idle got a gradient on some ranks only"):
-        backward(twin)
+    (loss + weight.sum() if twin.rank else loss).backward()
+    assert weight.grad.eq(0.5).all()
 
 
-@pytest.mark.parametrize("spec", [nets.MIXED, nets.ELASTIC])
-def test_no_check_of_stock_ddp_is_awaited_before_the_gradients_have_travelled(spec):
-    twin, events = Twin("static", spec), []
-
-    def hook(_, bucket):
-        events.append("gradients")
-        return default_hooks.allreduce_hook(None, bucket)
-
-    def send(channel, values):
-        events.append(message := sent(channel, values))
-        return message
-
-    def receive(message):
-        assert "gradients" in events[events.index(message) :]
-        return received(message)
-
-    twin.ddp.register_comm_hook(None, hook)
-    sent, received = Channel.send, Message.receive
-    with mock.patch.object(Channel, "send", send), mock.patch.object(Message, "receive", receive):
-        for _ in range(6):
-            twin.step(patterns.plain)
-    assert len(events) == 6 * 3
-
-
-def test_stock_ddp_trains_with_a_warning_if_the_hosts_cannot_connect():
-    twin = Twin("static", nets.ELASTIC)
-    connect = dist.ProcessGroupGloo
-
-    def fails_on_one_rank(*args):
-        group = connect(*args)
-        dist.barrier()
-        if dist.get_rank():
-            raise RuntimeError("connection refused")
-        return group
-
-    refused = mock.patch.object(dist, "ProcessGroupGloo", fails_on_one_rank)
-    with refused, pytest.warns(UserWarning, match="cannot check that the ranks stay in step.*connection refused"):
-        for _ in range(4):
-            twin.step(patterns.ranks_use_different_outputs)
-    twin.check()
+@pytest.mark.parametrize("wrapper", STOCK)
+def test_ranks_that_take_other_routes_under_join_keep_equal_gradients(wrapper):
+    twin = Twin(wrapper, SKIPS)
+    with twin.ddp.join():
+        for _ in range(2):
+            twin.model.zero_grad()
+            with twin.router.replay({"body.1": twin.rank}, partial=True):
+                backward(twin)
+            assert twin.net.body[1].branch[0].weight.grad is not None
+            assert_same_everywhere([p.grad is None or p.grad.tolist() for p in twin.model.parameters()])
 
 
 def power_sgd(**options):
@@ -253,14 +223,16 @@ HOOKS = {
 }
 
 
+@pytest.mark.parametrize("wrapper", ["default", "distribute"])
 @pytest.mark.parametrize("name", HOOKS)
-def test_a_communication_hook_takes_an_idle_branchs_zeros_or_is_refused(name):
-    ddp = WRAPPERS["default"](model := router.attach(nets.Net(("skip", 0.5, LIN), router)))
-    ddp.register_comm_hook(*HOOKS[name]())
+def test_a_communication_hook_takes_an_idle_branchs_zeros_or_is_refused(name, wrapper):
+    ddp = WRAPPERS[wrapper](model := router.attach(nets.Net(("skip", 0.5, LIN), router)))
     if name.startswith("refused"):
         with pytest.raises(RuntimeError, match=r"PowerSGD.*matrix_approximation_rank=3 or more"):
+            ddp.register_comm_hook(*HOOKS[name]())
             ddp(torch.randn(4, WIDTH))
         return
+    ddp.register_comm_hook(*HOOKS[name]())
     for kept in (1, 1, 0, 1, 0, 1):
         model.zero_grad()
         with model.router.replay({"body": kept}):

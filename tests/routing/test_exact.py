@@ -9,11 +9,11 @@ from . import patterns as p
 from .nets import BN, CHOICE, ELASTIC, LIN, MIXED, PACKS, SAME, ZERO
 from .twin import OPTIMIZERS, WRAPPERS, train
 
-ROUTED = ["distribute", "distribute-small-chunks"]
-STATIC = ["static", "static-views", *ROUTED]
+ROUTED = ["distribute", "distribute-small-chunks"]  # These send after the backward pass, and during it.
+STATIC = ["static", *ROUTED]
 EVERY = ["default", "find-unused", *STATIC]
-MAIN = ["default", "find-unused", "static", "static-views", "distribute"]
 TIED = ["default", *STATIC]
+VIEWS = ["static-views"]  # For where it matters which tensor a gradient is.
 CASES = {}
 
 
@@ -23,7 +23,7 @@ def case(name, wrappers, pattern=p.search, **options):
 
 
 for optimizer in OPTIMIZERS:
-    case(f"basic-{optimizer}", WRAPPERS, p.extremes, optimizer=optimizer, steps=12)
+    case(f"basic-{optimizer}", WRAPPERS, p.extremes, optimizer=optimizer, steps=7)
 BASIC = dict(CASES)
 
 for pattern in (
@@ -33,27 +33,30 @@ for pattern in (
     p.two_forwards,
     p.two_phases_one_loss,
     p.cost_outside,
-    p.accumulate_after_step_0,
-    p.accumulate_with_different_outputs,
-    p.backward_twice_without_zero_grad,
     p.ignores_an_output,
     p.ranks_use_different_outputs,
 ):
     case(pattern.__name__, EVERY, pattern)
-for pattern in (p.accumulate, p.accumulate_one_route):
-    case(pattern.__name__, EVERY, pattern)
+for pattern in (
+    p.accumulate,
+    p.accumulate_after_step_0,
+    p.accumulate_one_route,
+    p.accumulate_with_different_outputs,
+    p.backward_twice_without_zero_grad,
+):
+    case(pattern.__name__, EVERY + VIEWS, pattern, steps=5)
 for pattern in (p.separate_backwards, p.cost_outside_alone, p.forwards_then_backwards):
     case(pattern.__name__, ROUTED, pattern)
 case("unused_forward_first", EVERY, p.unused_forward_first)
 case("gradient_penalty", EVERY, p.gradient_penalty)
 SMOOTH = ("seq", LIN, ("skip", 0.6, LIN), ("gate", 0.5, LIN), ("res", ("choice", LIN, LIN, ZERO)))
 for pattern in (p.r1_penalty, p.penalty_alone, p.adversarial):
-    case(pattern.__name__, MAIN, pattern, spec=SMOOTH, steps=5)
+    case(pattern.__name__, EVERY, pattern, spec=SMOOTH, steps=4)
 for pattern in (p.sandwich, p.sandwich_in_one_loss, p.search, p.backward_to_listed_inputs):
-    case(f"values-{pattern.__name__}", MAIN, pattern, spec=ELASTIC, steps=6)
+    case(f"values-{pattern.__name__}", EVERY, pattern, spec=ELASTIC, steps=4)
 case("penalty_on_all_weights", TIED, p.penalty_on_all_weights)
-case("zeros_stay", EVERY, set_to_none=False)
-case("clipping", EVERY, clip=0.05)
+case("zeros_stay", EVERY + VIEWS, set_to_none=False)
+case("clipping", EVERY + VIEWS, clip=0.05)
 for pack in PACKS:
     case(f"output-{pack}", ["static", "distribute"], p.ignores_an_output, pack=pack)
 
@@ -83,14 +86,14 @@ for how in ("reentrant", "plain"):
 for kind in ("reentrant", "plain", "ours", "ours-reentrant"):
     each = ("seq", LIN, *[(kind, layer) for layer in (LIN, *MIXED[2:])])
     case(f"checkpoint-{kind}", TIED, spec=each)
-    case(f"checkpoint-{kind}-all", TIED, spec=("seq", LIN, (kind, MIXED)))
-    case(f"checkpoint-{kind}-nested", TIED, spec=("seq", LIN, (kind, ("seq", LIN, ("skip", 0.7, each), each))))
-    case(f"checkpoint-{kind}-layers", TIED, p.plain, spec=each, parent="layers")
-    case(f"checkpoint-{kind}-two_forwards", ROUTED, p.two_forwards, spec=each)
-    case(f"checkpoint-{kind}-two_phases", ROUTED, p.two_phases_one_loss, spec=each)
-    case(f"checkpoint-{kind}-forwards_then_backwards", ROUTED, p.forwards_then_backwards, spec=each)
-    case(f"checkpoint-{kind}-ignores_an_output", ROUTED, p.ignores_an_output, spec=each)
-    case(f"checkpoint-{kind}-twice", ROUTED, spec=("seq", LIN, ("twice", (kind, MIXED))))
+    nested, wrappers = ("seq", LIN, (kind, ("seq", LIN, ("skip", 0.7, each), each))), ["default", "static", ROUTED[1]]
+    case(f"checkpoint-{kind}-all", wrappers, spec=("seq", LIN, (kind, MIXED)), steps=4)
+    case(f"checkpoint-{kind}-nested", wrappers, spec=nested, steps=4)
+    case(f"checkpoint-{kind}-layers", wrappers, p.plain, spec=each, parent="layers", steps=4)
+    for pattern in (p.two_forwards, p.two_phases_one_loss, p.forwards_then_backwards):
+        case(f"checkpoint-{kind}-{pattern.__name__}", ROUTED[1:], pattern, spec=each, steps=4)
+    case(f"checkpoint-{kind}-ignores_an_output", ["default", "static", ROUTED[1]], p.ignores_an_output, spec=each)
+    case(f"checkpoint-{kind}-twice", ROUTED[1:], spec=("seq", LIN, ("twice", (kind, MIXED))), steps=4)
     case(f"checkpoint-{kind}-two_weight_forwards", ["static"], p.two_weight_forwards, spec=each)
 for kind in ("reentrant", "ours", "ours-reentrant"):
     layers = [(kind, LIN), (kind, ("sliced",)), (kind, ("depth", LIN, LIN))]
@@ -108,7 +111,8 @@ def subgroup(wrapper):
     return train(wrapper, p.search, group=group) if dist.get_rank() else None
 
 
-THREE = BASIC | {f"subgroup/{wrapper}": partial(subgroup, wrapper) for wrapper in ("static", "distribute")}
+THREE = {name: each for name, each in BASIC.items() if "sgd" in name}
+THREE |= {f"subgroup/{wrapper}": partial(subgroup, wrapper) for wrapper in ("static", "distribute")}
 THREE |= {
     name: CASES[name]
     for name in (

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import time
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from torch import nn
 
 import router
 from router import OutOfStepError
-from router.backends.channel import Channel, Message
 
 from . import nets, patterns
 from .spies import collectives
@@ -45,14 +43,12 @@ COUNTS = "different numbers of training forwards: 3 on ranks 0, 1; 4 on rank 2"
 FAULTS = {
     "extra forward": (lambda twin: twin.ddp(batch(0, 0, 0)), COUNTS),
     "extra inner forward": (lambda twin: twin.model(batch(0, 0, 0)), COUNTS),
-    "extra inner backward": (lambda twin: twin.model(batch(0, 0, 0))[0].sum().backward(), COUNTS),
     "later stream": (lambda twin: load_stream(twin.model, -1), COUNTS),
     "other seed": (
         lambda twin: load_stream(twin.model, 2),
         "rank 2 and rank 0 have route streams with different seeds",
     ),
     "other logits": (other_logits, "rank 2 and rank 0 took different routes"),
-    "frozen": (lambda twin: twin.net.head.requires_grad_(False), "rank 2 and rank 0 train different parameters"),
 }
 
 
@@ -110,33 +106,29 @@ def test_ranks_that_built_different_layers_are_named():
         router.distribute(nn.Linear(2, 1 + dist.get_rank()))
 
 
-@pytest.mark.ranks(2, alone=True)
-def test_a_rank_that_stops_alone_is_named_at_the_timeout():
-    twin = started(timeout=2)
-    if twin.rank == 0:
-        began = time.monotonic()
-        with pytest.raises(OutOfStepError, match=r"rank 0 waited \d+ s for rank 1 .* the timeout.*router\.any_rank"):
-            step(twin)
-        assert time.monotonic() - began < 10
-    dist.barrier()
-
-
 @pytest.mark.ranks(2)
-def test_a_backward_that_raises_on_one_rank_is_named_in_the_next_step():
-    twin = started()
+@pytest.mark.parametrize("cap", [1e-4, None])
+@pytest.mark.parametrize("failing", [[1], [0, 1]])
+def test_a_backward_that_raises_is_named_unless_it_raised_on_all_and_training_goes_on(cap, failing):
+    twin = started(bucket_cap_mb=cap)
+    twin.same_buffers = False
 
     def fail(_):
         raise MemoryError
 
-    if twin.rank:
-        handle = twin.net.body[0][0].weight.register_hook(fail)
-        with pytest.raises(MemoryError):
+    named = pytest.raises(OutOfStepError, match="raised on rank 1 and not on the others")
+    if twin.rank in failing:  # On rank 0 before any bucket has left, and on rank 1 after most have.
+        weight = (twin.net.body[0][0] if twin.rank else twin.net.head).weight
+        with weight.register_hook(fail), pytest.raises(MemoryError):
             step(twin)
-        handle.remove()
+    if failing == [1]:
+        with named:
+            step(twin)
     else:
-        step(twin)
-    with pytest.raises(OutOfStepError, match="raised on rank 1 and not on the others"):
-        step(twin)
+        twin.ddp(batch(0, 0, 0))
+    twin.model.zero_grad()
+    twin.step(patterns.plain)
+    twin.check()
 
 
 @pytest.mark.ranks(3)
@@ -158,12 +150,10 @@ def test_verify_names_the_ranks_and_the_first_tensor(wrapper):
 
 REFUSED = {
     "has no router": lambda: router.distribute(nets.Net(nets.MIXED, router)),
-    "sparse gradients": lambda: router.distribute(nn.Embedding(3, 2, sparse=dist.get_rank() == 1)),
+    "has no shape yet": lambda: router.distribute(nn.LazyLinear(2) if dist.get_rank() else nn.Linear(2, 2)),
     "no parameter to train": lambda: router.distribute(nn.Tanh()),
-    "does not take mixed_precision": lambda: router.distribute(nn.Linear(2, 2), mixed_precision=object()),
-    "always has static_graph": lambda: router.distribute(nn.Linear(2, 2), static_graph=False),
     "timeout must be positive": lambda: router.distribute(nn.Linear(2, 2), timeout=0),
-    "no communication hook": lambda: router.distribute(nn.Linear(2, 2)).register_comm_hook(None, print),
+    "a communication hook is a function": lambda: router.distribute(nn.Linear(2, 2)).register_comm_hook(None, "fp16"),
     "before wrapping": lambda: router.attach(router.distribute(nn.Linear(2, 2))),
 }
 
@@ -186,23 +176,6 @@ def test_distribute_sends_the_active_gradients_and_no_others():
             ddp(torch.randn(4, nets.WIDTH))[0].sum().backward()
             dist.barrier()
         sizes = sorted(math.prod(shapes[0]) for name, shapes in seen if "all_reduce" in name)
-        checks = [2 * 5, len(list(model.parameters())) + 2]  # Five numbers a rank; a byte a tensor and a rank.
+        count = len(list(model.parameters()))
+        checks = [2 * (40 + 2 * count), 2 + 2 * count]  # The header and the trailer, in bytes.
         assert sizes == sorted([expected, *checks]), seen
-
-
-@pytest.mark.ranks(2)
-def test_no_check_is_awaited_straight_after_it_is_sent():
-    twin, events = started(), []
-
-    def logged(name, method):
-        return lambda *args: (events.append(name), method(*args))[1]
-
-    for parameter in twin.model.parameters():
-        parameter.register_post_accumulate_grad_hook(lambda _: events.append("gradient"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Channel, "send", logged("send", Channel.send))
-        patch.setattr(Message, "receive", logged("wait", Message.receive))
-        for _ in range(5):
-            step(twin)
-    assert events.count("send") == 10
-    assert "send wait" not in " ".join(events)

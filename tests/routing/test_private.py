@@ -25,7 +25,7 @@ def test_no_other_file_uses_a_private_name_that_the_router_does_not_define():
     files = [path for path in files if path.parent.name != "integrations"]  # They extend their frameworks' classes.
     nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    defined = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)} | {"_RUNTIME"}
+    defined = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)} | {"_RUNTIME", "_replace"}
     defined |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     used = {node.attr for node in attributes}
     for node in nodes:
@@ -74,12 +74,6 @@ def test_a_compiled_module_notices_that_its_weights_thaw():
     for trains in (False, False, False, True):
         call(layer.requires_grad_(trains), torch.ones(2, requires_grad=True)).sum().backward()
         assert (layer[0].weight.grad is not None) == trains
-
-
-def test_the_profiler_is_seen():
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
-        assert internals.profiling()
-    assert not internals.profiling()
 
 
 def test_the_engine_says_where_a_backward_is():
@@ -145,13 +139,20 @@ def test_the_version_counts_changes_in_place():
     assert internals.version(x) < internals.version(x.add_(1))
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_flatten_copies_and_unflatten_restores_any_memory_format(count):
-    tensors = [torch.randn(3), torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last)][:count]
-    expected = [2 * tensor for tensor in tensors]
-    internals.unflatten_into(internals.flatten(tensors).mul_(2), targets := [torch.empty_like(t) for t in tensors])
-    assert all(map(torch.equal, targets, expected))
-    assert all(torch.equal(2 * tensor, doubled) for tensor, doubled in zip(tensors, expected, strict=True))
+def test_later_nodes_have_higher_numbers():
+    first = torch.ones(1, requires_grad=True).sin()
+    assert internals.node_number(first.grad_fn) < internals.node_number(first.cos().grad_fn)
+
+
+def test_what_ddp_is_to_ignore_and_what_steps_in_backward_are_marked():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    model = nn.Linear(1, 1)
+    assert not internals.ignored_names(model)
+    DDP._set_params_and_buffers_to_ignore_for_model(model, ["bias"])
+    assert internals.ignored_names(model) == {"bias"}
+    _apply_optimizer_in_backward(torch.optim.SGD, [model.weight], {})
+    assert [internals.is_stepped_in_backward(parameter) for parameter in model.parameters()] == [True, False]
 
 
 def test_the_fast_walks_agree_with_the_public_ones():

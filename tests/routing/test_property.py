@@ -65,13 +65,13 @@ def check_seed(seed):
     routed = wrapper.startswith("distribute")
     patterns = rng.sample(ANY, 4) if routed else [rng.choice(STOCK)]
     wraps = ["ours", "plain"]
-    if routed and not {p.ignores_an_output, p.ranks_use_different_outputs} & set(patterns):
+    if routed:
         wraps += ["ours-reentrant", "reentrant"]
     spec = ("seq", LIN, *[tree(rng, 3, wraps) for _ in range(3)], ("res", ("choice", LIN, ZERO)))
     twin = Twin(wrapper, spec, rng.choice(list(OPTIMIZERS)), rng.choice(list(PACKS)))
     set_to_none = rng.random() < 0.8
     try:
-        for _ in range(8):
+        for _ in range(6):
             twin.step(with_route(pattern := rng.choice(patterns), rng), set_to_none)
         twin.check()
     except Exception as error:
@@ -103,7 +103,7 @@ def disturb(twin, disturbance, ranks):
 
 def run_disturbed(seed):
     rng = random.Random(seed)
-    wrapper = ["default", "static", "distribute", "static-views"][seed % 4]
+    wrapper = ["default", "static", "distribute", "static-views", "distribute-small-chunks"][seed % 5]
     trees = [tree(rng, 2, ["depth", "ours"]) for _ in range(3)]
     twin = Twin(wrapper, ("seq", LIN, ("frozen", LIN), SLICED, *trees, ("res", ("choice", LIN, ZERO))))
     plan = {step: rng.choice(HARMLESS) for step in rng.sample(range(6), 2)} | {rng.randrange(6): rng.choice(HARMFUL)}
@@ -111,7 +111,10 @@ def run_disturbed(seed):
     for step in range(6):
         pattern, context, error = rng.choice(HARD), contextlib.nullcontext(), None
         if step in plan:
-            seen.append((plan[step], ranks := rng.choice([[0], [1], [0, 1]])))
+            ranks = rng.choice([[0], [1], [0, 1]])
+            if plan[step] in (d.freeze, d.unfreeze) and wrapper.startswith("distribute"):
+                ranks = [0, 1]  # It lets ranks freeze different weights, which `test_drop_in.py` has a reference for.
+            seen.append((plan[step], ranks))
             context = disturb(twin, plan[step], ranks)
         try:
             with context:

@@ -11,7 +11,7 @@ import router
 from . import nets, reference
 from . import patterns as p
 from .nets import BN, CHOICE, LIN, WIDTH
-from .twin import WRAPPERS, Twin, assert_same_everywhere, train
+from .twin import WRAPPERS, assert_same_everywhere, train
 
 
 class Unrouted(nn.Module):
@@ -134,7 +134,7 @@ LIMITS = {
 def test_a_stock_limit_raises_with_a_routed_model_and_distribute_lifts_it(name):
     wrapper, pattern, spec, message = LIMITS[name]
     with pytest.raises(RuntimeError, match=message):
-        train(wrapper, pattern, spec=spec)
+        train(wrapper, pattern, steps=10, spec=spec)
     train("distribute", pattern, steps=4, spec=spec)
 
 
@@ -150,16 +150,6 @@ def test_a_trainable_layer_that_never_runs_keeps_no_gradient_in_a_search(wrapper
             ddp(torch.randn(4, WIDTH))[0].sum().backward()
         assert model.spare.weight.grad is None
         assert_same_everywhere([p.grad is None or p.grad.tolist() for p in model.parameters()])
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("wrapper", ["static", "distribute"])
-def test_a_reentrant_checkpoint_whose_output_the_loss_ignores_gives_zeros_under_stock_ddp(wrapper):
-    twin = Twin(wrapper, ("seq", LIN, ("ours-reentrant", LIN), CHOICE))
-    with twin.router.phase("both"):
-        twin.ddp(torch.randn(4, WIDTH, dtype=torch.float64))[1].backward()
-    grad = twin.net.body[1].inner[0].weight.grad
-    assert grad is None if wrapper == "distribute" else not grad.any()
 
 
 @pytest.mark.ranks(2)

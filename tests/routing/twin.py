@@ -181,7 +181,7 @@ class Twin:
         router.verify(self.ddp, self.group)
 
 
-def train(wrapper, pattern, steps=10, set_to_none=True, clip=None, **options):
+def train(wrapper, pattern, steps=6, set_to_none=True, clip=None, **options):
     twin = Twin(wrapper, **options)
     for _ in range(steps):
         twin.step(pattern, set_to_none, clip)

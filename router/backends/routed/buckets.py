@@ -1,108 +1,171 @@
-"""The flat buffers in which gradients travel. They last, and each gradient's place is laid out like its parameter."""
+"""Buckets: the flat tensors in which gradients travel, and in which they then live.
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+Each step makes its own, so a gradient that the user keeps is never overwritten, and a bucket is freed with its
+gradients. No memory is held while the forward pass runs.
+"""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ... import torch_internals as internals
 from ...tensors import digest
 
-Kind = tuple[torch.dtype, torch.device]
-Bucket = tuple[Tensor, list[Tensor]]  # A flat tensor, and a view of it for each parameter.
-_ALIGNMENT = 64  # Elements, for the collectives' vector kernels.
 
+class Layout(NamedTuple):
+    """How a parameter's gradient lies in a bucket."""
 
-class _Layout(NamedTuple):
-    kind: Kind  # Of the buffer that carries its gradient.
+    kind: tuple[torch.dtype, torch.device]
     nbytes: int
     numel: int
-    shape: torch.Size
+    shape: tuple[int, ...]
     strides: tuple[int, ...]
-    plain: tuple[int, ...]  # Those of a contiguous tensor.
+    axes: tuple[int, ...] | None  # From the slowest in memory to the fastest, unless that is their own order.
+    fits: bool  # Whether the strides are the parameter's, which fused optimizers ask of a gradient.
 
 
-class Buckets:
-    """Cuts buckets from one buffer for each type and device, which grows to hold the largest step's gradients.
+def _layout(parameter: Tensor, plain: bool) -> Layout:
+    kind = getattr(parameter, "grad_dtype", None) or parameter.dtype, parameter.device
+    sizes = parameter.nbytes, parameter.numel(), tuple(parameter.shape)
+    if parameter.is_contiguous():
+        return Layout(kind, *sizes, parameter.stride(), None, True)
+    axes = tuple(sorted(range(parameter.ndim), key=parameter.stride, reverse=True))
+    if not plain and parameter.permute(axes).is_contiguous():  # Channels-last, say.
+        return Layout(kind, *sizes, parameter.stride(), axes, True)
+    return Layout(kind, *sizes, torch.empty(parameter.shape, device="meta").stride(), None, False)
 
-    A view with its gradient's strides keeps `_foreach_copy_` on its fast path, also for channels-last weights.
+
+class Layouts:
+    """Each parameter's layout: its `own`, and a `plain` one for ranks whose memory formats differ."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters, self._addresses = parameters, [-1]
+        self.follow()
+
+    def follow(self) -> bool:
+        """Takes on a change of type, device or memory format, which moves a parameter. True if any has moved."""
+        addresses = list(map(Tensor.data_ptr, self._parameters))
+        if addresses == self._addresses:
+            return False
+        self._addresses = addresses
+        self.own = [_layout(parameter, plain=False) for parameter in self._parameters]
+        pairs = zip(self._parameters, self.own, strict=True)
+        self.plain = [_layout(parameter, plain=True) if own.axes else own for parameter, own in pairs]
+        self.digest = digest([layout.axes for layout in self.own])
+        self.nbytes = sum(layout.nbytes for layout in self.own)
+        return True
+
+    def split(self, indices: Sequence[int], caps: Sequence[int]) -> list[list[int]]:
+        """Cuts gradients, in the order of their arrival, into buckets of one kind each.
+
+        `caps` gives their sizes in bytes from the last bucket back, and its last entry serves for all the rest.
+        """
+        buckets: list[list[int]] = []
+        filling: dict[object, tuple[list[int], int]] = {}
+        kind, room = None, 0
+        bucket: list[int] = []
+        for index in reversed(indices):
+            layout = self.own[index]
+            if layout.kind != kind:
+                filling[kind], kind = (bucket, room), layout.kind
+                bucket, room = filling.get(kind, ([], 0))
+            if room <= 0:
+                bucket, room = [], caps[min(len(buckets), len(caps) - 1)]
+                buckets.append(bucket)
+            bucket.append(index)
+            room -= layout.nbytes
+        return buckets[::-1]
+
+
+@contextmanager
+def fence(streams: Iterable[torch.Stream], device: torch.device) -> Iterator[None]:
+    """Puts the block's kernels behind those of the streams that made gradients, and their next ones behind it.
+
+    The second half keeps the allocator from reusing a gradient's memory on its own stream while it is being copied.
     """
+    others = [stream for stream in streams if stream.device == device]
+    current: Any = torch.accelerator.current_stream(device) if others else None
+    others = [stream for stream in others if stream != current]
+    for stream in others:
+        current.wait_stream(stream)
+    yield
+    for stream in others:
+        stream.wait_stream(current)
 
-    def __init__(self, chunk_bytes: int, reduce_dtype: torch.dtype | None) -> None:
-        self._chunk_bytes, self._reduce_dtype = chunk_bytes, reduce_dtype
-        self._addresses: list[int] = []
-        self._layouts: list[_Layout] = []
-        self.digest = 0  # Of the layouts. Ranks whose digests differ must not send by their own strides.
-        self._buffers: dict[Kind, Tensor] = {}
-        self._filled: dict[Kind, int] = {}
-        self._splits: dict[frozenset[int], list[list[int]]] = {}
-        self._cut: dict[object, Bucket] = {}
-        self._earlier: dict[object, Bucket] = {}  # The last reduction's: a fixed model makes its views once.
 
-    def open(self, parameters: Sequence[Tensor]) -> None:
-        """Begins a reduction."""
-        addresses = list(map(Tensor.data_ptr, parameters))  # They change with the type, device or memory format.
-        if addresses != self._addresses:
-            self._addresses, layouts = addresses, list(map(self._layout, parameters))
-            if layouts != self._layouts:
-                self._layouts, self._splits = layouts, {}
-                self.digest = digest([layout.strides for layout in layouts])
-                self._buffers, self._cut = {}, {}
-        if self._filled:  # The last reduction raised, and its all-reduces may still be writing.
-            self._buffers, self._cut = {}, {}
-        self._filled, self._earlier, self._cut = {}, self._cut, {}
+class Bucket:
+    """Some parameters' gradients in one flat tensor. Its methods run under `no_grad`."""
 
-    def close(self) -> None:
-        """Ends a reduction, all of whose all-reduces have been waited for."""
-        for kind, size in self._filled.items():
-            if kind not in self._buffers or len(self._buffers[kind]) < size:
-                self._buffers.pop(kind, None)
-                self._earlier, self._cut = {}, {}
-                self._buffers[kind] = torch.empty(size, dtype=kind[0], device=kind[1])
-        self._filled = {}
+    def __init__(self, indices: list[int], parameters: Sequence[Tensor], layouts: Sequence[Layout]) -> None:
+        self.indices, self.parameters = indices, [parameters[index] for index in indices]
+        self._layouts = [layouts[index] for index in indices]
+        *self._offsets, self._size = accumulate((layout.numel for layout in self._layouts), initial=0)
+        self.dtype, self.device = self._layouts[0].kind
+        self._grads: list[Tensor | None] = []
+        self._houses = False  # Whether the gradients live in `flat`.
 
-    def _layout(self, parameter: Tensor) -> _Layout:
-        dtype = parameter.dtype if parameter.is_complex() else self._reduce_dtype or parameter.dtype
-        formats = torch.channels_last, torch.channels_last_3d
-        plain = tuple(math.prod(parameter.shape[axis + 1 :]) for axis in range(parameter.ndim))
-        strides = parameter.stride() if any(parameter.is_contiguous(memory_format=f) for f in formats) else plain
-        return _Layout((dtype, parameter.device), parameter.nbytes, parameter.numel(), parameter.shape, strides, plain)
+    def pack(self, grads: list[Tensor | None], kept: Container[int], blank: bool = False) -> Tensor:
+        """Makes the flat tensor, with zeros for None; or if `blank`, with anything. The `kept` gradients stay put."""
+        self._grads = grads
+        self._may_move = all(layout.fits for layout in self._layouts) and not any(map(kept.__contains__, self.indices))
+        if blank:
+            self.flat = torch.empty(self._size, dtype=self.dtype, device=self.device)
+        elif not self._may_move and (flat := self._shared_memory()) is not None:
+            self.flat, self._houses = flat, True
+        else:
+            self.flat = torch.cat(
+                [
+                    torch.zeros(layout.numel, dtype=self.dtype, device=self.device)
+                    if grad is None
+                    else (grad.permute(layout.axes) if layout.axes else grad).flatten()
+                    for grad, layout in zip(grads, self._layouts, strict=True)
+                ]
+            )
+        return self.flat
 
-    def split(self, indices: set[int]) -> list[list[int]]:
-        """Chunks in reverse order of definition, which is about the order in which gradients arrive."""
-        if (key := frozenset(indices)) not in self._splits:
-            if len(self._splits) > 8:  # Routes seldom repeat.
-                self._splits.clear()
-            chunks: list[list[int]] = []
-            filling: dict[Kind, tuple[list[int], int]] = {}
-            for index in sorted(indices, reverse=True):
-                kind, nbytes = self._layouts[index][:2]
-                chunk, size = filling.pop(kind, ([], 0))
-                chunk.append(index)
-                if (size := size + nbytes) >= self._chunk_bytes:
-                    chunks.append(chunk)
-                else:
-                    filling[kind] = chunk, size
-            self._splits[key] = chunks + [rest for rest, _ in filling.values()]
-        return self._splits[key]
+    def _shared_memory(self) -> Tensor | None:
+        """An earlier step's bucket, if these gradients still fill it, as after `zero_grad(set_to_none=False)`."""
+        first = self._grads[0]
+        if first is None or first.untyped_storage().nbytes() != self._size * first.itemsize:
+            return None
+        start = first.untyped_storage().data_ptr()
+        for grad, layout, offset in zip(self._grads, self._layouts, self._offsets, strict=True):
+            if grad is None or grad.data_ptr() != start + offset * grad.itemsize or grad.stride() != layout.strides:
+                return None
+        return first.detach().as_strided((self._size,), (1,), 0)
 
-    def take(self, indices: list[int], own_strides: bool) -> Bucket:
-        """The next free stretch of the buffer, for one chunk."""
-        layouts = [self._layouts[index] for index in indices]
-        kind = layouts[0].kind
-        start = self._filled.get(kind, 0)
-        end = start + sum(layout.numel for layout in layouts)
-        self._filled[kind] = end + -end % _ALIGNMENT
-        key = start, own_strides, *indices
-        if (bucket := self._earlier.get(key)) is None:
-            if kind in self._buffers and end <= len(self._buffers[kind]):
-                flat = self._buffers[kind][start:end]
-            else:  # The buffer grows once this reduction has shown how much it needs.
-                flat, start = torch.empty(end - start, dtype=kind[0], device=kind[1]), 0
-            bucket = flat, []
-            for layout in layouts:
-                bucket[1].append(flat.as_strided(layout.shape, layout.strides if own_strides else layout.plain, start))
-                start += layout.numel
-        self._cut[key] = bucket
-        return bucket
+    def move_in(self) -> None:
+        """Points the packed gradients at their places in the flat tensor, which frees their own memory."""
+        if self._may_move:
+            storage: Any = self.flat.untyped_storage()
+            for grad, layout, offset in zip(self._grads, self._layouts, self._offsets, strict=True):
+                if grad is not None:
+                    grad.set_(storage, offset, layout.shape, layout.strides)
+            self._houses = True
+
+    def view(self, place: int) -> Tensor:
+        layout = self._layouts[place]
+        return self.flat.as_strided(layout.shape, layout.strides, self._offsets[place])
+
+    def unpack(self) -> None:
+        """Gives the packed gradients the flat tensor's values."""
+        if not self._houses:
+            internals.copy_each([(grad, self.view(at)) for at, grad in enumerate(self._grads) if grad is not None])
+
+    def absent(self) -> list[int]:
+        """The places that were packed with no gradient."""
+        return [place for place, grad in enumerate(self._grads) if grad is None]
+
+    def fill_absent(self, used: Container[int]) -> None:
+        """Gives a gradient to the parameters that had none to pack here, if another rank `used` them."""
+        for place in self.absent():
+            if self.indices[place] in used:
+                parameter, average = self.parameters[place], self.view(place).detach()
+                if not self._may_move:
+                    average = torch.empty_like(parameter, dtype=self.dtype).copy_(average)
+                # One that it has by now came after the bucket left, or is sparse. A later message averages it.
+                parameter.grad = average if parameter.grad is None else average.add_(parameter.grad)

@@ -1,61 +1,56 @@
-"""The host message that opens each reduction, and what the ranks do when it shows that they differ."""
+"""What the ranks do when the header of a reduction shows that their steps differ."""
 
-import torch
-
-from ...errors import OutOfStepError, name_ranks
-from ..channel import Channel, Message
-from ..step_check import check_header, send_header
-from .index import ActiveSet, ParameterIndex
-
-JOINED = [0] * 5  # Stands for the `header_row`, which begins with 1, of a rank that has run out of inputs.
-_CHANGED = 2  # Begins the row of a rank whose model has changed.
+from ...errors import OutOfStepError, name_ranks, who_has_what
+from ..channel import Channel
+from ..step_check import BYPASSES, CHANGED, JOINED, Header, Step, require_same_route, sides
+from .index import Pair
 
 
-def read_header(channel: Channel, header: Message) -> dict[int, int]:
-    """Raises unless the ranks are at one step on one route. Returns the plan's digest of each that has not joined."""
-    rows = {rank: row for rank, row in zip(channel.ranks, header.receive().tolist(), strict=True) if row[0]}
-    if changed := [rank for rank, row in rows.items() if row[0] == _CHANGED]:
-        raise _changed_alone(changed)
-    check_header({rank: [*row[:-1], 0] for rank, row in rows.items()})
-    return {rank: row[-1] for rank, row in rows.items()}
-
-
-def require_same_change(channel: Channel, change: int) -> None:
-    """Raises on all ranks unless all changed their models alike. It is a header, since that is what the others send."""
-    row = [_CHANGED, change, *JOINED[2:]]
-    rows = send_header(channel, row).receive().tolist()
-    if any(other != row for other in rows):
-        raise _changed_alone([rank for rank, other in zip(channel.ranks, rows, strict=True) if other[0] == _CHANGED])
-
-
-def _changed_alone(ranks: list[int]) -> OutOfStepError:
-    return OutOfStepError(
-        f"on {name_ranks(ranks)}, parameters or gates were added, removed or replaced after distribute wrapped the "
-        "model, and not in the same way on every rank. Make the same change on all, between the same two steps."
-    )
-
-
-def merge_plans(channel: Channel, index: ParameterIndex, active: ActiveSet, plans: dict[int, int]) -> set[int]:
-    """For ranks that called different gates. Returns the buffers that any used, and shares the two-path pairs."""
-    sizes = [len(index.parameters), len(index.parameters), len(index.buffers), 1 + len(active.pairs)]
-    ran = [number for number, (*_, called) in enumerate(active.pairs) if called]
-    # A rank that has joined does not know how many pairs there are, so with one they are left out.
-    parts = [active.parameters, active.frozen - active.parameters, active.buffers, ran]
-    if len(plans) < len(channel.ranks):
-        sizes[-1], parts[-1] = 1, []
-    marks = torch.zeros(sum(sizes), dtype=torch.uint8, device="cpu")
-    for view, indices in zip(marks.split(sizes), parts, strict=True):
-        view[list(indices)] = 1
-    trained, frozen, buffers, sampled = (
-        set(view.nonzero().flatten().tolist()) for view in channel.send(marks).receive().split(sizes)
-    )
-    if both := trained & frozen:
-        first, *rest = plans
+def training_ranks(header: Header) -> dict[int, Step]:
+    """Raises on all ranks unless they are at one step on one route. Returns the step of each that has not joined."""
+    steps = {rank: step for rank, step in header.steps().items() if step.status != JOINED}
+    _refuse_changes(steps)
+    if sides(steps, "status"):
+        bypassing = name_ranks(rank for rank, step in steps.items() if step.status == BYPASSES)
         raise OutOfStepError(
-            f"{name_ranks(rank for rank in rest if plans[rank] != plans[first])} and rank {first} train different "
-            f"parameters: {index.names[min(both)]} is frozen on some. All ranks must freeze the same ones."
+            f"on {bypassing} alone, a backward pass did not go through the wrapper, as after a call of its .module. "
+            "Make the same backward passes on every rank. One that a rank makes for itself needs eval mode or "
+            "no_sync(), and its gradients cleared."
         )
-    for number in sampled:  # Every rank must shift the same logits after the optimizer's step.
-        engine, choice, pair, _ = active.pairs[number]
-        engine.logits.note_pair(choice, pair)
-    return buffers
+    require_same_route(steps)
+    # Either may rightly differ by itself: with the number of crops of a sample, or the outputs that a loss uses.
+    if sides(steps, "forwards") and sides(steps, "dropped"):
+        raise OutOfStepError(
+            "the ranks are out of step. Their training forwards that had no backward pass number "
+            f"{who_has_what(list(steps), [step.dropped for step in steps.values()])}. For a batch with nothing to "
+            "learn from, call (0 * output.sum()).backward(), or skip it on all ranks with router.any_rank. Make an "
+            "extra forward under torch.no_grad()."
+        )
+    return steps
+
+
+def require_same_change(channel: Channel, change: int, count: int) -> None:
+    """Raises on all ranks unless all changed their models alike, from one of `count` parameters.
+
+    It is a header, since that is what a rank whose model has not changed sends next.
+    """
+    steps = Header(channel, Step(status=CHANGED, parameters=change), [0] * count).steps()
+    if len(set(steps.values())) > 1:
+        _refuse_changes(steps)
+
+
+def _refuse_changes(steps: dict[int, Step]) -> None:
+    if changed := [rank for rank, step in steps.items() if step.status == CHANGED]:
+        raise OutOfStepError(
+            f"on {name_ranks(changed)}, parameters or gates were added, removed or replaced after distribute wrapped "
+            "the model, and not in the same way on every rank. Make the same change on all, between the same two steps."
+        )
+
+
+def share_pairs(channel: Channel, steps: dict[int, Step], pairs: list[Pair]) -> None:
+    """Has each rank note the two-path pairs of the choices that any rank called: all must shift the same logits."""
+    if sides(steps, "sampled"):
+        marks = bytes(pair.ran for pair in pairs).ljust(max(step.pairs for step in steps.values()), b"\0")
+        for pair, ran in zip(pairs, channel.send_bytes(marks).receive_bytes(), strict=False):  # None, once joined.
+            if ran:
+                pair.engine.logits.note_pair(pair.choice, pair.branches)

@@ -1,28 +1,37 @@
-"""Averages the gradients of one backward pass, in chunks, while it runs.
+"""Averages the gradients of one backward pass. Two messages between the hosts frame it.
 
-Two host messages frame it. The header proves that the ranks are about to send the same tensors. The trailer
-says where the backward departed from the forecast; a rank waits for it only if it saw a departure itself. A chunk
-leaves early only with a gradient for each of its parameters, so the trailer can strike out those that no rank used.
+The header leaves as the pass begins. It compares the ranks' steps, and finds the gradients that come at the same place
+on every rank. Those are all-reduced while the pass runs. The trailer follows the pass, and says which other gradients
+any rank has. So each collective is one that all ranks have agreed on, and all start it at the same point.
 """
 
+import threading
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, compress, zip_longest
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from ... import torch_internals as internals
 from ...errors import OutOfStepError, name_ranks
-from ...tensors import digest
-from ..channel import Channel, Message
-from ..step_check import header_row, send_header
-from .buckets import Buckets
-from .header import JOINED, merge_plans, read_header
-from .index import ActiveSet, ParameterIndex
+from ...tie import Grads
+from ..channel import Channel
+from ..step_check import JOINED, Header, Step
+from .buckets import Bucket, Layouts
+from .buffers import Buffers
+from .forecast import forecast
+from .header import share_pairs, training_ranks
+from .index import Pair, ParameterIndex
+from .transfer import CommHook, Sender, average_sparse
 
-_USED, _RESEND = 1, 2  # A parameter's entry in the trailer.
-_WENT_ON, _WAITED, _NEEDS_MORE, _FAILED = range(4)  # A rank's entry.
+_TRAINABLE, _SPARSE, _DENSE = 1, 2, 3  # What the trailer says of a gradient that has not left.
+_WORTH_A_BROADCAST = 2**18  # Bytes. Below that, another collective costs more than the traffic that it saves.
 
 
 @dataclass
@@ -30,191 +39,233 @@ class ReducerState:
     """What a wrapper keeps from one reduction to the next."""
 
     index: ParameterIndex
+    layouts: Layouts
+    buffers: Buffers
     group: dist.ProcessGroup
     channel: Channel
-    buckets: Buckets
+    caps: list[int]  # The buckets' sizes, from the last back. The last is small, since nothing hides its all-reduce.
+    reduce_dtype: torch.dtype | None
+    hook: CommHook | None = None
     divide_by_all: bool = True  # Under `join`: rather than by the ranks that still have inputs.
-    unused: set[int] = field(default_factory=set)  # Forecast, but found to get no gradient on any rank.
-    trailer: Message | None = None  # The last one, if this rank has not read it.
+    sparse: set[int] = field(default_factory=set)
+    guards: dict[int, tuple[Node, Any]] = field(default_factory=dict)  # Accumulators that call `before_gradient`.
+    running: "Reduction | None" = None
+
+    def drop_guards(self) -> None:
+        while self.guards:
+            self.guards.popitem()[1][1].remove()
 
 
 @dataclass
-class _Chunk:
-    """A bucket: parameters whose gradients travel in one all-reduce, once those in `waits_for` have arrived."""
+class Window:
+    """What this rank has done since the last reduction: one backward pass, or several under `no_sync`."""
 
-    indices: list[int]
-    waits_for: set[int]
-    views: list[Tensor] = field(default_factory=list)
-    work: dist.Work | None = None
+    changed: set[int] = field(default_factory=set)  # The parameters that autograd reached.
+    kept: set[int] | None = None  # Those that had a gradient before.
+    streams: set[torch.Stream] = field(default_factory=set)
 
 
 class Reduction:
-    """The all-reduces of one backward pass."""
+    """The collectives of one backward pass."""
 
-    def __init__(self, state: ReducerState, active: ActiveSet, due: set[int], buffers: bool, joined: bool = False):
-        """`active` covers the accumulation window, and `due` the part whose gradients are still to come."""
-        self._state, self._parameters, self._active = state, state.index.parameters, active
-        self._planned = active.parameters - state.unused
-        self._reads_trailer = len(self._planned) < len(active.parameters)
-        self._buffers = sorted(active.buffers) if buffers else []
-        self._sends_buffers, self._own_strides = buffers, True
-        state.buckets.open(self._parameters)
-        # Logits come last: the latency loss and the gates may reach them in separate passes.
-        logits = self._planned & state.index.logits
-        self._chunks = self._split(self._planned - logits, due)
-        self._early = len(self._chunks)
-        self._chunks += self._split(logits, due)
-        self._chunk_of = {index: chunk for chunk in self._chunks for index in chunk.indices}
-        self._sent = 0
-        self._stale: set[int] = set()  # Changed after their chunk left.
-        # Time for the header to travel. A count, not a poll, keeps the order of collectives equal on all ranks.
-        self._head_start = len(self._planned & due) // 4
-        self._divisor = len(state.channel.ranks)
-        streams = [engine.stream.get() for engine in state.index.engines]
-        plan = sorted(active.parameters), len(self._planned), self._buffers, [ran for *_, ran in active.pairs]
-        row = JOINED if joined else header_row(streams, active.routes, digest((plan, state.buckets.digest)))
-        self._header: Message | None = send_header(state.channel, row)
-        self._anyone_joined = False
+    def __init__(
+        self, state: ReducerState, window: Window, step: Step, pairs: list[Pair], roots: list[Node], buffers: bool
+    ) -> None:
+        """Sends the header. `roots` are the nodes on the model's outputs, none of which has run."""
+        self._state, self._window, self._pairs, self._parameters = state, window, pairs, state.index.parameters
+        self._sends_buffers, self._joined = buffers and len(state.channel.ranks) > 1, step.status == JOINED
+        self._sender = Sender(
+            state.group, state.reduce_dtype, len(state.channel.ranks), window.kept or (), window.streams
+        )
+        self._coming, marks = self._forecast(roots if state.layouts.nbytes > state.caps[0] else [])
+        step = step._replace(parameters=state.layouts.digest, order=hash(tuple(self._coming)))
+        self._header = Header(state.channel, step, marks)
+        if self._sends_buffers:
+            state.buffers.before_backward()
+        self._backward_id = internals.backward_id()
+        self._lock = threading.Lock()  # Each device has an autograd thread.
+        self._head_start = state.caps[0]  # Bytes that must come before the header is read and anything leaves.
+        self._planned: list[list[int]] | None = None  # The buckets that leave during the pass.
+        self._waits_for: list[set[int]] = []
+        self._arrived: set[int] = set()
+        self._sent: list[Bucket] = []
+        self._bucket_of: dict[int, Bucket] = {}  # For the gradients that have left.
+        self._stale: set[int] = set()  # Those of them that have grown since.
+        self.overlaps = bool(self._coming)
 
-    def _split(self, indices: set[int], due: set[int]) -> list[_Chunk]:
-        return [_Chunk(chunk, due.intersection(chunk)) for chunk in self._state.buckets.split(indices)]
+    def _forecast(self, roots: list[Node]) -> tuple[list[int], list[int]]:
+        state, marks = self._state, [0] * len(self._parameters)
+        arrivals = {i: a for i, a in forecast(roots, state.index.numbers).items() if i not in state.sparse}
+        for index, (node, place) in arrivals.items():
+            marks[index] = place
+            if index not in state.guards or state.guards[index][0] is not node:
+                state.guards[index] = node, node.register_prehook(partial(_guard, weakref.ref(state), index))
+        return list(arrivals), marks
 
-    def on_gradient(self, index: int) -> None:
-        chunk = self._chunk_of.get(index)
-        if chunk is None or self._parameters[index].grad is None:
+    def _plan(self) -> list[list[int]]:
+        """Waits for the header, and cuts the gradients that all ranks are sure of into buckets."""
+        state, differences = self._state, self._header.differences()
+        common = self._header.common_marks() if self._coming and differences <= {"order", "sampled"} else set()
+        self._layouts = state.layouts.plain if "parameters" in differences or state.hook else state.layouts.own
+        if state.hook is None:
+            order = sorted(common, reverse=True) if "order" in differences else [i for i in self._coming if i in common]
+            planned = state.layouts.split(order, state.caps)
+        else:
+            whole = [common.issuperset(bucket) for bucket in state.hook.buckets[:-1]]
+            planned = state.hook.buckets[: [*whole, False].index(False)]
+        self._waits_for = [set(bucket) for bucket in planned]
+        # Another rank reads its header later, if it has fewer gradients of its own. The first bucket waits for that.
+        lacking = state.caps[0]
+        for index in chain.from_iterable(planned):
+            self._waits_for[0].add(index)
+            if (lacking := lacking - self._layouts[index].nbytes) <= 0:
+                return planned
+        return []
+
+    def before_gradient(self, index: int, has_gradient: bool) -> None:
+        """Called before autograd adds to a gradient. A reentrant checkpoint may add to one that is on its way."""
+        if not has_gradient:
+            self.after_gradient(index)
+        elif index in self._bucket_of:
+            with self._lock, torch.no_grad():
+                if not (parameter := self._parameters[index]).is_cpu:
+                    self._window.streams.add(torch.accelerator.current_stream(parameter.device))
+                self._sender.receive(self._bucket_of[index])
+                self._stale.add(index)  # The average is the same on all ranks, so averaging again keeps it.
+
+    def after_gradient(self, index: int) -> None:
+        if internals.backward_id() != self._backward_id:  # From a reentrant checkpoint, and so not the one forecast.
             return
-        if chunk.work is not None:
-            self._stale.add(index)
-        chunk.waits_for.discard(index)
-        self._head_start -= 1
-        while self._head_start <= 0 and self._sent < self._early and not self._chunks[self._sent].waits_for:
-            self._read_header()
-            if self._chunks:
-                self._send(self._chunks[self._sent])
-                self._sent += 1
+        with self._lock:
+            self._arrived.add(index)
+            if self._planned is None:
+                self._head_start -= self._state.layouts.own[index].nbytes
+                if self._head_start > 0:
+                    return
+                self._planned = self._plan()
+            while len(self._sent) < len(self._planned) and self._waits_for[len(self._sent)] <= self._arrived:
+                self._send_planned(self._planned[len(self._sent)])
 
     @torch.no_grad()
-    def _send(self, chunk: _Chunk) -> None:
-        flat, chunk.views = self._state.buckets.take(chunk.indices, self._own_strides)
-        grads = [self._parameters[index].grad for index in chunk.indices]
-        present = [(view, grad) for view, grad in zip(chunk.views, grads, strict=True) if grad is not None]
-        if len(present) < len(grads):
-            flat.zero_()
-        internals.copy_each(present)
-        chunk.work = dist.all_reduce(flat.div_(self._divisor), group=self._state.group, async_op=True)
+    def _send_planned(self, indices: list[int]) -> None:
+        bucket = Bucket(indices, self._parameters, self._layouts)
+        grads = [None if (grad := p.grad) is None or grad.is_sparse else grad for p in bucket.parameters]
+        if (hook := self._state.hook) is None:
+            self._sender.average(bucket, grads)
+        else:
+            self._sender.call_hook(bucket, grads, hook, len(self._sent))
+        self._sent.append(bucket)
+        self._bucket_of |= {index: bucket for index, grad in zip(indices, grads, strict=True) if grad is not None}
 
-    def _receive(self, chunk: _Chunk, skip: set[int]) -> None:
-        assert chunk.work is not None
-        chunk.work.wait()  # On CUDA the stream waits, not the host.
-        copies = []
-        for index, view in zip(chunk.indices, chunk.views, strict=True):
-            if index not in skip:
-                parameter = self._parameters[index]
-                if (grad := parameter.grad) is None:
-                    parameter.grad = grad = torch.empty_like(parameter)
-                copies.append((grad, view))
-        internals.copy_each(copies)
+    @torch.no_grad()
+    def finish(self, failed: bool = False) -> None:
+        """Sends the rest, and writes the averages. If the pass `failed`, only matches the others' collectives."""
+        state, count = self._state, len(self._parameters)
+        planned = self._plan() if self._planned is None else self._planned
+        for indices in planned[len(self._sent) :]:
+            self._send_planned(indices)
+        steps = training_ranks(self._header)
+        share_pairs(state.channel, steps, self._pairs)
+        if not state.divide_by_all:
+            self._sender.divisor = len(steps)
+        claims = bytes(len(state.buffers.layers))
+        if self._sends_buffers:
+            claims = state.buffers.claims(self._window.changed, state.channel.rank == 0)
+        flags = bytes([failed, not failed and not self._joined])
+        trailer = state.channel.send_bytes(flags + self._marks() + claims).receive_bytes()
+        if trailer[0]:
+            return self._abandon(failed, others_went_on=bool(trailer[1]))
+        carried, late, best = trailer[2 : 2 + count], trailer[2 + count : 2 + 2 * count], trailer[2 + 2 * count :]
+        end_broadcast = state.buffers.broadcast(claims, best, state.channel, state.group)
+        self._average_late(late, set(compress(range(count), carried)))
+        end_broadcast()
 
-    def _read_header(self) -> None:
-        if self._header is None:
-            return
-        state, header, self._header = self._state, self._header, None
-        try:
-            if state.trailer is not None:
-                trailer, state.trailer = state.trailer, None
-                self._check_ranks(trailer.receive()[-len(state.channel.ranks) :].tolist())
-            plans = read_header(state.channel, header)
-            differ = len(set(plans.values())) > 1
-            buffers = merge_plans(state.channel, state.index, self._active, plans) if differ else set()
-        except OutOfStepError:
-            self._chunks, self._early, self._divisor = [], 0, 0  # No rank goes on with this reduction.
-            raise
-        self._anyone_joined = len(plans) < self._divisor
-        if differ or self._anyone_joined:
-            # No forecast holds for all ranks, and a joined one has none. So the trailer says what to send.
-            self._planned, self._chunks, self._chunk_of, self._early, self._reads_trailer = set(), [], {}, 0, True
-            self._buffers = sorted(buffers) if self._sends_buffers and not self._anyone_joined else []
-            self._own_strides = False
-            self._divisor = self._divisor if state.divide_by_all else len(plans)
+    def _marks(self) -> bytearray:
+        """For each parameter, whether a bucket has carried its gradient; then what kind it has still to send."""
+        parameters, count = self._parameters, len(self._parameters)
+        marks = bytearray(2 * count)
+        for index in self._bucket_of:
+            marks[index] = 1
+        if self._state.hook is not None:
+            marks[count:] = bytes(_TRAINABLE * parameter.requires_grad for parameter in parameters)
+        for index in (self._window.changed - self._bucket_of.keys()) | self._stale:
+            if (grad := parameters[index].grad) is not None:
+                marks[count + index] = _SPARSE if grad.is_sparse else _DENSE
+        return marks
 
-    def _check_ranks(self, states: list[int]) -> None:
-        ranks = self._state.channel.ranks
-        if _FAILED in states and set(states) != {_FAILED}:
-            failed = name_ranks(rank for rank, status in zip(ranks, states, strict=True) if status == _FAILED)
-            raise OutOfStepError(f"a backward pass raised on {failed} and not on the others, which used its gradients")
-        if _NEEDS_MORE in states and _WENT_ON in states:
-            odd = name_ranks(rank for rank, status in zip(ranks, states, strict=True) if status == _NEEDS_MORE)
+    def _abandon(self, failed: bool, others_went_on: bool) -> None:
+        for bucket in self._sent:
+            self._sender.receive(bucket)
+        if others_went_on:
+            ranks = name_ranks(rank for rank, (flag,) in self._state.channel.gather([failed]).items() if flag)
             raise OutOfStepError(
-                f"on {odd} alone, a parameter that the route leaves idle got a gradient, or a reentrant checkpoint "
-                "gave one a second gradient. Use such parameters on all ranks or on none, and use_reentrant=False."
+                f"a backward pass raised on {ranks} and not on the others. Clear the gradients on every rank to go on."
             )
 
-    @torch.no_grad()
-    def finish(self, changed: set[int], failed: bool = False, cautious: bool = False) -> None:
-        """Sends the rest and writes the averages. `changed` got a gradient on this rank since the last reduction.
+    def _average_late(self, marks: bytes, carried: set[int]) -> None:
+        state, flying = self._state, list(self._sent)
+        marked = list(compress(range(len(marks)), marks))[::-1]
+        sparse = [index for index in marked if marks[index] == _SPARSE and index not in carried]
+        state.sparse.update(sparse)
+        dense = [index for index in marked if marks[index] == _DENSE or (marks[index] == _SPARSE and index in carried)]
+        state.sparse.difference_update(dense)
+        early = {index for bucket in flying for index in bucket.indices}
+        if not early.isdisjoint(dense):  # Sent again, on top of their averages.
+            self._land(flying, carried)
+            flying.clear()
+        used = carried.union(dense)
+        if state.hook is not None:
+            flying += self._call_hook(state.hook, marked, used)
+            dense = [index for index in dense if index in early]
+        for holder, indices in self._split_by_holder(dense):
+            flying.append(bucket := Bucket(indices, self._parameters, self._layouts))
+            self._sender.average(bucket, list(map(_dense_gradient, bucket.parameters)), holder)
+        self._land(flying, used)
+        for index in sparse:
+            average_sparse(self._parameters[index], state.channel, state.group, self._sender.divisor)
 
-        A `cautious` rank reads the trailer even if it saw no departure.
-        """
-        self._read_header()
-        if not self._divisor:
-            return
-        state, count, unsent = self._state, len(self._parameters), self._chunks[self._sent :]
-        used = {index for index in changed if self._parameters[index].grad is not None}
-        lacking = {index for chunk in unsent for index in chunk.indices} - used
-        resend = set() if failed else (used - self._planned) | self._stale
-        waits = not failed and (self._reads_trailer or cautious or bool(resend or lacking))
-        marks = bytearray([_USED] * count + [_WENT_ON] * len(state.channel.ranks))
-        if waits:
-            for index in lacking:
-                marks[index] = 0
-            for index in resend:
-                marks[index] = _RESEND
-        marks[count + state.channel.rank] = _FAILED if failed else _NEEDS_MORE if resend else int(waits)
-        trailer = state.channel.send(torch.frombuffer(marks, dtype=torch.uint8).clone())
-        unused: set[int] = set()
-        if lacking and waits:
-            answer = trailer.receive().tolist()
-            unused = {index for index in lacking if not answer[index]}
-            for chunk in unsent:
-                chunk.indices = [index for index in chunk.indices if index not in unused]
-            self._chunks = [chunk for chunk in self._chunks if chunk.indices]
-        for chunk in self._chunks[self._sent :]:
-            self._send(chunk)
-        buffers = self._broadcast_buffers()
-        if waits:
-            answer = trailer.receive().tolist()
-            self._check_ranks(answer[count:])
-            resend = {index for index in range(count) if answer[index] == _RESEND}
-            if not self._anyone_joined:
-                state.unused = (state.unused | unused) - resend
-        else:
-            state.trailer = trailer
-            if internals.profiling():
-                state.channel.drain()
-        more = self._split(resend, set())
-        for chunk in more:
-            self._send(chunk)
-        for chunk in self._chunks:
-            if failed and chunk.work is not None:
-                chunk.work.wait()
-            else:
-                self._receive(chunk, resend)
-        for chunk in more:
-            self._receive(chunk, set())
-        state.buckets.close()
-        for work, flat, tensors in buffers:
-            work.wait()
-            if state.channel.rank:
-                internals.unflatten_into(flat, tensors)
+    def _land(self, buckets: list[Bucket], used: set[int]) -> None:
+        for bucket in buckets:
+            self._sender.receive(bucket)
+            bucket.fill_absent(used)
 
-    def _broadcast_buffers(self) -> list[tuple[Any, Tensor, list[Tensor]]]:
-        """Starts sending rank 0's buffers of the layers that ran. Stock DDP sends all, and delays each forward."""
-        kinds: dict[object, list[Tensor]] = {}
-        for index in self._buffers:
-            owner, name = self._state.index.buffers[index]
-            if (buffer := owner[name]) is not None:
-                # Through `.data`, since a backward still to come may have saved it.
-                kinds.setdefault((buffer.dtype, buffer.device), []).append(buffer.data)
-        flats = [(internals.flatten(tensors), tensors) for tensors in kinds.values()]
-        source, group = self._state.channel.ranks[0], self._state.group
-        return [(dist.broadcast(flat, source, group, async_op=True), flat, tensors) for flat, tensors in flats]
+    def _call_hook(self, hook: CommHook, trainable: list[int], used: set[int]) -> list[Bucket]:
+        """Gives the hook the rest of its buckets, with new ones for parameters that have begun to train."""
+        known = self._state.sparse.union(*hook.buckets)
+        hook.buckets += self._state.layouts.split([i for i in trainable if i not in known], self._state.caps[-1:])
+        buckets = [Bucket(indices, self._parameters, self._layouts) for indices in hook.buckets[len(self._sent) :]]
+        for number, bucket in enumerate(buckets, len(self._sent)):
+            grads = [_dense_gradient(self._parameters[index]) if index in used else None for index in bucket.indices]
+            self._sender.call_hook(bucket, grads, hook, number)
+        return buckets
+
+    def _split_by_holder(self, indices: list[int]) -> list[tuple[int | None, list[int]]]:
+        """Buckets, each with the rank that alone has its gradients, if one does. The ranks take turns to send."""
+        state = self._state
+
+        def is_large(part: Sequence[int]) -> bool:
+            return sum(self._layouts[index].nbytes for index in part) >= _WORTH_A_BROADCAST
+
+        held: dict[int | None, list[int]] = {}
+        if len(state.channel.ranks) > 1 and is_large(indices):
+            holders = state.channel.first_and_last([self._parameters[index].grad is not None for index in indices])
+            for index, (first, last) in zip(indices, holders, strict=True):
+                if first == last:
+                    held.setdefault(first, []).append(index)
+            held = {holder: part for holder, part in held.items() if is_large(part)}
+            alone = set(chain.from_iterable(held.values()))
+            indices = [index for index in indices if index not in alone]
+        held[None] = indices
+        turns = ([(rank, b) for b in state.layouts.split(part, state.caps[-1:])] for rank, part in held.items())
+        return [turn for turn in chain.from_iterable(zip_longest(*turns)) if turn is not None]
+
+
+def _dense_gradient(parameter: Tensor) -> Tensor | None:
+    if (grad := parameter.grad) is not None and grad.is_sparse:  # Another rank's is dense.
+        parameter.grad = grad = torch.zeros_like(parameter).add_(grad)
+    return grad
+
+
+def _guard(reference: weakref.ref[ReducerState], index: int, grads: Grads) -> None:
+    if (state := reference()) is not None and state.running is not None:
+        state.running.before_gradient(index, grads[0] is not None)

@@ -1,7 +1,8 @@
-"""`distribute`: data parallelism that sends only the gradients of the route."""
+"""`distribute`: data parallelism that sends only the gradients that some rank has."""
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,30 +14,39 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import torch_internals as internals
 from ...distributed_checkpoint import follow_set_state_dict
-from ...engine import Backend, Engine, Forward, Frame, engines_of, register_backend
+from ...engine import Backend, Engine, Forward, Frame, engines_of, register_backend, set_trainable
 from ...gate_base import BaseGate
 from ...handshake import gather, require_same
 from ...sampling import draw
 from ...sync import agree, broadcast, shapes, share_after_join
 from ...tensors import digest
 from ..channel import Channel
-from .buckets import Buckets
+from ..power_sgd import refuse_if_zeros_break
+from .buckets import Layouts
+from .buffers import Buffers
 from .header import require_same_change
-from .index import ActiveSet, Call, ParameterIndex
+from .index import Draws, ParameterIndex
+from .options import REDUCE_DTYPES, bucket_caps, takes_ddps_arguments
 from .reducer import ReducerState
 from .tracker import BackwardTracker
+from .transfer import CommHook
 
-_CHUNK_MB = 4
-_REDUCE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _TWICE = "the model is wrapped twice, by distribute and by another DistributedDataParallel: keep distribute alone"
-_UNSUPPORTED = ("mixed_precision", "delay_all_reduce_named_params", "param_to_hook_all_reduce")
+# These hooks keep no state, so they can serve buckets that change with each step.
+_PLAIN_HOOKS: dict[object, torch.dtype | None] = {
+    default_hooks.allreduce_hook: None,
+    default_hooks.bf16_compress_hook: torch.bfloat16,
+    default_hooks.fp16_compress_hook: torch.float16,
+}
 
 
+@takes_ddps_arguments
 def distribute(
     model: nn.Module,
     reduce_dtype: torch.dtype | None = None,
@@ -46,20 +56,17 @@ def distribute(
 ) -> DistributedDataParallel:
     """Collective. Wraps any model in a `DistributedDataParallel` that averages only the gradients that ranks have.
 
-    Gradients travel as `reduce_dtype`, by default their own type. A rank waits `timeout` (seconds; by default the
-    process group's) for the others, then raises, naming them.
+    It takes DDP's arguments, by name or by position. Gradients travel as `reduce_dtype`, by default their own type.
+    A rank waits `timeout` (seconds; by default the process group's) for the others, then raises, naming them.
     """
     if isinstance(model, RoutedDataParallel) and reduce_dtype is None and timeout is None and not ddp_options:
         return model
-    if reduce_dtype is not None and reduce_dtype not in _REDUCE_DTYPES:
-        raise ValueError(f"reduce_dtype is one of {_REDUCE_DTYPES} or None, not {reduce_dtype!r}")
+    if (precision := ddp_options.get("mixed_precision")) is not None:
+        reduce_dtype = reduce_dtype or precision.reduce_dtype
+    if reduce_dtype is not None and reduce_dtype not in REDUCE_DTYPES:
+        raise ValueError(f"reduce_dtype is one of {REDUCE_DTYPES} or None, not {reduce_dtype!r}")
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("distribute needs a process group: call torch.distributed.init_process_group first")
-    for option in _UNSUPPORTED:
-        if ddp_options.get(option) is not None:
-            raise ValueError(f"distribute does not take {option}: stock DistributedDataParallel does")
-    if not ddp_options.pop("static_graph", True):
-        raise ValueError("distribute always has static_graph=True")
     if timeout is not None:
         timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
         if timeout <= timedelta(0):
@@ -75,9 +82,12 @@ def _refusal(model: nn.Module) -> str:
             return "FSDP has sharded this model and averages its gradients, so it needs no distribute"
         if isinstance(module, BaseGate) and module.engine is None:
             return f"gate {name!r} has no router: call router.attach(model) before distribute"
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
-            return f"{name!r} has sparse gradients: set sparse=False, or use stock DistributedDataParallel"
-    return "" if any(p.requires_grad for p in model.parameters()) else "the model has no parameter to train"
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            return f"{name} has no shape yet: run one forward before distribute"
+        if internals.is_stepped_in_backward(parameter):
+            return f"an optimizer steps {name} during the backward pass, before it is averaged: step it afterwards"
+    return ""
 
 
 class RoutedDataParallel(internals.BareDDP):
@@ -85,6 +95,8 @@ class RoutedDataParallel(internals.BareDDP):
 
     _tracker: BackwardTracker | None = None
     reduce_dtype: torch.dtype | None = None
+    comm_hook: tuple[Any, object] | None = None  # The function and its state.
+    bucket_sizes: tuple[float | None, list[float] | None] = None, None  # In MB, as given.
 
     def __init__(
         self, model: nn.Module, timeout: timedelta | None, options: dict[str, Any], reduce_dtype: torch.dtype | None
@@ -97,17 +109,26 @@ class RoutedDataParallel(internals.BareDDP):
             group = options["process_group"] = next(group for group in given if group is not None)
         # Before DDP's own checks, which raise on some ranks and leave the rest waiting.
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-        answers = gather((_refusal(model), [*shapes(model), f"reduce_dtype={reduce_dtype}"]), group, device)
-        for refusal, _ in answers:
-            if refusal:
-                raise RuntimeError(refusal)
+        refusal, trains = _refusal(model), any(parameter.requires_grad for parameter in model.parameters())
+        layout = [] if refusal else [*shapes(model), f"reduce_dtype={reduce_dtype}"]
+        refusals, training, layouts = zip(*gather((refusal, trains, layout), group, device), strict=True)
+        if any(refusals) or not any(training):
+            raise RuntimeError(max(refusals) or "the model has no parameter to train")
         agree(engines, group, device)
-        require_same([layout for _, layout in answers], group, "the ranks built different models")
-        super().__init__(model, **options)
-        self.static_graph, self.reduce_dtype = True, reduce_dtype
+        require_same(layouts, group, "the ranks built different models")
+        # These steer DDP's own reducer. Every gradient is averaged without them.
+        static_graph, precision = options.pop("static_graph", True), options.pop("mixed_precision", None)
+        options.pop("delay_all_reduce_named_params", None)
+        options.pop("param_to_hook_all_reduce", None)
+        frozen = [p for p in model.parameters() if not p.requires_grad and (p.is_floating_point() or p.is_complex())]
+        set_trainable(frozen, True)  # DDP wants the same ones frozen on every rank.
+        try:
+            super().__init__(model, **options)
+        finally:
+            set_trainable(frozen, False)
+        self.static_graph, self.mixed_precision, self.reduce_dtype = static_graph, precision, reduce_dtype
         self.timeout = timeout or internals.timeout_of(group, device)
-        self.forwards: list[Call] = []  # Those inside the running call.
-        self._chunk_bytes = int((options.get("bucket_cap_mb") or _CHUNK_MB) * 2**20)
+        self.bucket_sizes = options.get("bucket_cap_mb"), options.get("bucket_cap_mb_list")
         self._connect()
         if engines:
             follow_set_state_dict()
@@ -120,59 +141,78 @@ class RoutedDataParallel(internals.BareDDP):
     def _connect(self) -> BackwardTracker:
         """The tracker. Making it is a collective, so a copy of the wrapper waits until it first trains."""
         if self._tracker is None:
-            channel = Channel(self.process_group, self.device, self.timeout)
-            index = ParameterIndex(self.module, self.parameters_to_ignore)
-            state = ReducerState(index, self.process_group, channel, Buckets(self._chunk_bytes, self.reduce_dtype))
-            self._tracker = BackwardTracker(state, self._backend.before_reduction, self._backend.untracked)
+            group, index = self.process_group, ParameterIndex(self.module, self.parameters_to_ignore)
+            buffers = Buffers(self.module, self.parameters_to_ignore, index.numbers)
+            channel = Channel(group, self.device, self.timeout)
+            state = ReducerState(index, Layouts(index.parameters), buffers, group, channel, [], None)
+            self._configure(state)
+            self._tracker = BackwardTracker(state, self._backend)
             self._backend.take_on(index.engines)
         return self._tracker
 
-    def _follow_change(self, tracker: BackwardTracker) -> None:
-        """Takes on what was added or replaced since the last forward. As at the start, rank 0's weights count."""
-        old, new = tracker.state.index, ParameterIndex(self.module, self.parameters_to_ignore)
+    def _configure(self, state: ReducerState) -> None:
+        state.hook = None if self.comm_hook is None else CommHook(*self.comm_hook)
+        # A hook gets buckets as large as DDP's, for which it was written.
+        state.caps = bucket_caps(*self.bucket_sizes, on_cpu=self.device_type == "cpu" and state.hook is None)
+        state.reduce_dtype = self.reduce_dtype
+
+    def _follow_changes(self, tracker: BackwardTracker) -> None:
+        """Takes on what was added, replaced or cast since the last step. As at the start, rank 0's weights count."""
+        state, old = tracker.state, tracker.state.index
+        if old.is_current():
+            if state.layouts.follow():
+                state.drop_guards()  # An accumulator that is kept would insist on the old shape.
+            return
+        new = ParameterIndex(self.module, self.parameters_to_ignore)
         if not all(isinstance(parameter, nn.Parameter) for parameter in new.parameters):
             return  # Stand-ins, as in `functional_call`. Gradients reach the real ones through them.
-        moved = old.moved_to(new)
+        buffers, moved = Buffers(self.module, self.parameters_to_ignore, new.numbers), old.moved_to(new)
         fresh = sorted(set(range(len(new.parameters))) - set(moved.values()))
         same_numbers = moved == {index: index for index in range(len(old.parameters))}
-        if fresh or not same_numbers or len(old.buffers) != len(new.buffers) or old.engines != new.engines:
+        if fresh or not same_numbers or len(state.buffers.layers) != len(buffers.layers) or old.engines != new.engines:
             refusal = _refusal(self.module)
-            require_same_change(tracker.state.channel, digest((shapes(self.module), fresh, len(new.buffers), refusal)))
+            change = digest((refusal or shapes(self.module), fresh, len(buffers.layers)))
+            require_same_change(state.channel, change, len(old.parameters))
             if refusal:
                 raise RuntimeError(refusal)
             agree([engine for engine in new.engines if engine not in old.engines], self.process_group, self.device)
             for index in fresh:
                 broadcast(new.parameters[index], [self.process_group], self.device)
             self._backend.take_on(new.engines)
-        tracker.reindex(new)
+        tracker.reindex(new, buffers)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__() | {"forwards": []}
-        return {name: value for name, value in state.items() if name not in ("_tracker", "_backend")}
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_tracker", "_backend")}
 
     @internals.eager_frame
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._begin(args, kwargs)
         with self.running():
-            output = self.module(*args, **kwargs)
+            if self.mixed_precision is None:
+                output = self.module(*args, **kwargs)
+            else:
+                with torch.autocast(self.device_type, self.mixed_precision.param_dtype):
+                    output = self.module(*args, **kwargs)
         return self._end(output)
 
     @internals.eager
     def _begin(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        self.forwards.clear()
+        self._backend.forwards.clear()
         if torch.is_grad_enabled():
             if (outer := internals.active_ddp()) is not None and outer is not self and self in outer.modules():
                 raise RuntimeError(_TWICE)
             if (tracker := self._tracker) is not None:
                 tracker.recover()
-                if not tracker.state.index.is_current():
-                    self._follow_change(tracker)
+                if tracker.state.running is None:  # Not in a checkpoint's recompute.
+                    self._follow_changes(tracker)
                 self._backend.begin_call(tracker.state.index.engines)
+                if self.broadcast_buffers and len(tracker.state.channel.ranks) > 1:
+                    tracker.state.buffers.before_forward()
             if internals.join_throws(self):  # Before SyncBatchNorm's collectives, which a joined rank cannot match.
                 Join.notify_join_context(self)
         if self.device_ids:
             moved_args, moved_kwargs = self.to_kwargs(args, kwargs, self.device_ids[0])
-            return moved_args[0], moved_kwargs[0]
+            return (moved_args[0], moved_kwargs[0]) if moved_args else (args, kwargs)
         return args, kwargs
 
     @internals.eager
@@ -180,7 +220,8 @@ class RoutedDataParallel(internals.BareDDP):
         if not torch.is_grad_enabled() or (self._tracker is None and not self.module.training):
             return output
         tracker = self._connect()
-        return tracker.track(output, self._backend.active(tracker.state.index), self.require_backward_grad_sync)
+        draws = self._backend.draws(tracker.state.index.engines)
+        return tracker.track(output, draws, self.require_backward_grad_sync, self.module.training)
 
     @contextmanager
     def syncing(self) -> Iterator[None]:
@@ -193,10 +234,19 @@ class RoutedDataParallel(internals.BareDDP):
             tracker.always_syncs = before
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
-        raise RuntimeError(
-            "distribute sends other tensors in each step, so it takes no communication hook. "
-            "Stock DistributedDataParallel(model, static_graph=True) does."
-        )
+        """As in DDP. A hook gets the same buckets in every step, with zeros for the gradients that this rank lacks."""
+        if not callable(hook):
+            raise TypeError(f"a communication hook is a function of a state and a bucket, not {hook!r}")
+        if self.comm_hook is not None:
+            raise RuntimeError("register_comm_hook can only be called once")
+        if hook in _PLAIN_HOOKS and (state or dist.group.WORLD) is self.process_group:
+            self.reduce_dtype = _PLAIN_HOOKS[hook]
+        else:
+            if engines_of(self.module):
+                refuse_if_zeros_break(hook, state, self.parameters())
+            self.comm_hook = hook, state
+        if self._tracker is not None:
+            self._configure(self._tracker.state)
 
     def join_hook(self, **kwargs: Any) -> Any:
         tracker = self._connect()
@@ -210,11 +260,13 @@ def _find(*_: object) -> RoutedBackend | None:
 
 
 class RoutedBackend(Backend):
-    """Tells a wrapper which forwards ran inside it. It holds the wrapper weakly, since models and hooks hold it."""
+    """Joins a wrapper to its routers and to its tracker. It holds the wrapper weakly, since those hold it."""
 
     def __init__(self, wrapper: RoutedDataParallel) -> None:
         self._wrapper = weakref.ref(wrapper)
-        self._drew: set[int] = set()  # The engines that have drawn a route in the running call, by id.
+        self.forwards: list[tuple[Engine, Forward]] = []  # Those inside the running call.
+        self._drew: set[int] = set()  # The engines that have drawn a route in it, by id.
+        self._has_collected = False
 
     def take_on(self, engines: list[Engine]) -> None:
         for engine in engines:
@@ -226,42 +278,52 @@ class RoutedBackend(Backend):
         for engine in engines:  # A model that is called part by part may not come round to the same part again.
             engine.thread.piecewise.pop(True, None)
 
-    def active(self, index: ParameterIndex) -> ActiveSet:
-        """What the running call has used. A router none of whose gates ran draws too: other ranks may call them."""
-        wrapper = self._wrapper()
-        calls = [] if wrapper is None else wrapper.forwards
-        for engine in index.engines:
-            forwards = [forward for owner, _, forward in calls if owner is engine]
+    def begin(self, engine: Engine, frame: Frame) -> None:
+        self.forwards.append((engine, frame.forward))
+
+    def draws(self, engines: list[Engine]) -> Draws:
+        """What the running call has drawn. A router none of whose gates ran draws too: other ranks may call them."""
+        draws = Draws()
+        for engine in engines:  # In one order, whichever this rank called first.
+            forwards = list(dict.fromkeys(forward for owner, forward in self.forwards if owner is engine))
             is_due = bool(forwards) or id(engine) not in self._drew
             if is_due and all(f.route is None for f in forwards) and any(gate.training for gate in engine.gates):
                 if not forwards:
                     forwards = [Forward(engine.thread.mode, True, True, self)]
-                    calls.append((engine, None, forwards[0]))
+                    self.forwards.append((engine, forwards[0]))
                 draw(engine, forwards[0])
             self._drew.add(id(engine))
-        return index.active(calls)
-
-    def begin(self, engine: Engine, frame: Frame) -> None:
-        if (wrapper := self._wrapper()) is not None:
-            wrapper.forwards.append((engine, frame.module, frame.forward))
+            for forward in forwards:
+                draws.record(engine, forward)
+        return draws
 
     def track_cost(self, cost: Tensor, logits: list[Tensor]) -> Tensor:
         if (wrapper := self._wrapper()) is None or (tracker := wrapper._tracker) is None or not cost.requires_grad:
             return cost
-        active = ActiveSet(tracker.state.index.indices(p for p in logits if p.requires_grad))
-        return tracker.track(cost, active, wrapper.require_backward_grad_sync)
+        return tracker.track(cost, Draws(), wrapper.require_backward_grad_sync)
 
     def before_reduction(self) -> bool:
-        """Tells `join` that a reduction begins. Returns whether it sends buffers."""
         if (wrapper := self._wrapper()) is not None and not internals.join_throws(wrapper):
             Join.notify_join_context(wrapper)  # Once for each reduction, which is what a joined rank must match.
         return wrapper is not None and wrapper.broadcast_buffers
 
-    def untracked(self) -> tuple[ActiveSet, bool] | None:
-        """What has run since the last backward, and whether to sync, for a backward inside the wrapper's forward."""
+    def running_forward(self) -> tuple[Draws, bool] | None:
         if (wrapper := self._wrapper()) is None or wrapper._tracker is None or internals.active_ddp() is not wrapper:
             return None
-        active = self.active(wrapper._tracker.state.index)
+        draws = self.draws(wrapper._tracker.state.index.engines)
         if internals.backward_accumulates():
-            wrapper.forwards.clear()
-        return active, wrapper.require_backward_grad_sync
+            self.forwards.clear()
+        return draws, wrapper.require_backward_grad_sync
+
+    def bypassed(self) -> bool | None:
+        if not self._has_collected:  # A wrapper that was dropped in a cycle lingers, and for longer on some ranks.
+            self._has_collected = True
+            gc.collect()
+        if (wrapper := self._wrapper()) is None or wrapper._tracker is None or not wrapper.require_backward_grad_sync:
+            return None
+        try:
+            dist.get_backend(wrapper.process_group)
+        except ValueError:  # The group has been destroyed, and this rank goes on alone.
+            return None
+        wrapper._follow_changes(wrapper._tracker)
+        return wrapper.module.training
