@@ -13,7 +13,6 @@ from zoo.errors import InputError
 if TYPE_CHECKING:
     from zoo.costs import CostTable, price
     from zoo.depth import add_layerdrop, add_stochastic_depth, register_block
-    from zoo.elastic import make_elastic
     from zoo.extraction import extract, recalibrate
     from zoo.factory import create_model
     from zoo.job.launch import search
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from zoo.registry import list_models
     from zoo.save import save_model, save_proxylessnas
     from zoo.searching import Searcher
+    from zoo.supernets.elastic import make_elastic
 
 __version__ = "0.2.0"
 __all__ = [
@@ -45,7 +45,6 @@ __all__ = [
 _HOMES = {
     "costs": ("CostTable", "price"),
     "depth": ("add_layerdrop", "add_stochastic_depth", "register_block"),
-    "elastic": ("make_elastic",),
     "extraction": ("extract", "recalibrate"),
     "factory": ("create_model",),
     "job.launch": ("search",),
@@ -53,6 +52,7 @@ _HOMES = {
     "save": ("save_model", "save_proxylessnas"),
     "registry": ("list_models",),
     "searching": ("Searcher",),
+    "supernets.elastic": ("make_elastic",),
 }
 
 
