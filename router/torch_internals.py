@@ -136,6 +136,15 @@ def is_recording() -> bool:
 node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 
 
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def unflatten_into(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    copy_each([(tensor, part.view(tensor.shape)) for tensor, part in zip(tensors, parts, strict=True)])
+
+
 def copy_each(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Copies each pair's second tensor into its first: on a GPU in a few kernels, if their strides are equal."""
     if pairs:
