@@ -1,13 +1,19 @@
 """The contenders that stock PyTorch offers. They share the zoo's layers, and none of the router."""
 
 import copy
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed._composable import replicate as composable_replicate
 from torch.nn.parallel import DistributedDataParallel
+
+SKIPPED_MB = 0.25
+HAS_BATCHED_COPY = "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters  # Not torch 2.11.
 
 
 class Pick(nn.Module):
@@ -76,6 +82,23 @@ def plain_resnet(resnet: Any) -> tuple[nn.Module, list[PlainBlock]]:
 def ddp(model: nn.Module, **options: Any) -> DistributedDataParallel:
     """With bucket views, and with no broadcast of buffers."""
     return DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False, **options)
+
+
+def replicate(model: nn.Module, **options: Any) -> nn.Module:
+    return composable_replicate(model, gradient_as_bucket_view=True, broadcast_buffers=False, **options)
+
+
+def rivals(name: str, **options: Any) -> dict[str, Callable[[nn.Module], nn.Module]]:
+    """DDP with these options, and the two variants that may be faster."""
+    wraps = {name: partial(ddp, **options), f"{name}, replicate": partial(replicate, **options)}
+    if HAS_BATCHED_COPY:
+        wraps[f"{name}, batched_grad_copy"] = partial(ddp, batched_grad_copy=True, **options)
+    return wraps
+
+
+def skip_unused(model: nn.Module) -> DistributedDataParallel:
+    """Leaves out the buckets that are wholly idle, which small ones often are. All ranks must take one route."""
+    return ddp(model, find_unused_parameters=True, skip_all_reduce_unused_params=True, bucket_cap_mb=SKIPPED_MB)
 
 
 def all_reduce_by_hand(parameters: list[Tensor]) -> None:

@@ -13,10 +13,10 @@ import torch.distributed as dist
 import router
 import zoo
 from benchmarks.speed import stock
-from benchmarks.speed.timing import WARM_UP, Bench, Step, race, sgd, table
+from benchmarks.speed.timing import WARM_UP, Bench, Step, fastest, race, ratio, sgd, table
 
 BATCH = 16, 96, 1000
-OUR_FLOOR = "the floor with our kernels"
+FLOOR = "no communication"
 
 
 def path_at(model: Any, number: int) -> list[int]:
@@ -62,14 +62,16 @@ def distribute(model: Any) -> Any:
 def weights(bench: Bench, create: Callable[[], Any]) -> Any:
     supernet, static = create(), functools.partial(stock.ddp, static_graph=True)
     find_unused = functools.partial(stock.ddp, find_unused_parameters=True)
-    contenders = {
-        "the stock floor": plain(bench, supernet, stock_kernels=True),
-        OUR_FLOOR: plain(bench, supernet),
-        "distribute": routed(bench, supernet, distribute),
+    rivals = {
         "all-reduce by hand": plain(bench, supernet, by_hand=True),
-        "routed, stock static_graph": routed(bench, supernet, static),
         "find_unused_parameters": plain(bench, supernet, find_unused),
-        "find_unused_parameters, stock kernels": plain(bench, supernet, find_unused, stock_kernels=True),
+        "skip_all_reduce_unused_params": plain(bench, supernet, stock.skip_unused),
+    }
+    contenders = {
+        FLOOR: plain(bench, supernet),
+        "distribute": routed(bench, supernet, distribute),
+        **rivals,
+        "routed, stock static_graph": routed(bench, supernet, static),
     }
     paths = [path_at(supernet, number) for number in range(WARM_UP, WARM_UP + bench.steps)]
     active = np.mean([sum(p.nbytes for p in supernet.subnet(path).parameters()) for path in paths])
@@ -77,18 +79,24 @@ def weights(bench: Bench, create: Callable[[], Any]) -> Any:
     note = f"The active gradients are {active / 1e6:.1f} MB a step."
     if ranks > 1 and not np.isnan(sent := results["distribute"].sent):
         note += f" distribute sends {sent / (active * 2 * (ranks - 1) / ranks):.3f} times what a ring needs for them."
-    _, *ours, _ = results.items()
-    table("Supernet, weight step, all with our kernels", dict(ours))
+    best = fastest(results, but=contenders.keys() - rivals.keys())
+    for name, other in (
+        ("distribute", FLOOR),
+        ("distribute", best),
+        ("routed, stock static_graph", "find_unused_parameters"),
+    ):
+        bench.headlines[f"Supernet: {name} to {other}"] = ratio(results[name], results[other])
     return table("Supernet, weight step", results, (note,))
 
 
-def multiplied(bench: Bench, create: Callable[[], Any]) -> Any:
+def kernels(bench: Bench, create: Callable[[], Any]) -> Any:
     supernet, static = create(), functools.partial(stock.ddp, static_graph=True)
     contenders = {
-        "the stock floor": plain(bench, supernet, stock_kernels=True),
+        "stock kernels": plain(bench, supernet, stock_kernels=True),
+        "our kernels": plain(bench, supernet),
         "multiply by zero": plain(bench, supernet, static, multiply=True, stock_kernels=True),
     }
-    return table("Supernet, every candidate computed", race(bench, contenders))
+    return table("Supernet, other ways to compute it", race(bench, contenders))
 
 
 def candidates(bench: Bench, create: Callable[[], Any]) -> Any:
@@ -126,7 +134,7 @@ def compiled(bench: Bench, create: Callable[[], Any]) -> Any:
         return (warm_path if number < every else path_at)(model, number)
 
     contenders = {
-        OUR_FLOOR: plain(bench, supernet),
+        FLOOR: plain(bench, supernet),
         "distribute": routed(bench, supernet, distribute, path=path),
         "distribute, compiled": routed(bench, supernet, lambda model: torch.compile(distribute(model)), path=path),
     }

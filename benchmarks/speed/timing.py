@@ -3,9 +3,9 @@
 import gc
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ class Bench:
     bf16: bool
     batch_size: int | None
     image_size: int | None
+    headlines: dict[str, str] = field(default_factory=dict)  # The comparisons that the run ends with.
 
     def batch(self, size: int, side: int, classes: int) -> tuple[Tensor, Tensor]:
         """The arguments are this work's defaults."""
@@ -69,7 +70,7 @@ def written_bytes() -> float:
 class Result:
     ms: np.ndarray  # For each step, of the slowest rank.
     sent: float  # Bytes a step, by one rank.
-    peak: float  # Bytes above the weights and the optimizer's state.
+    peak: float  # Bytes above the weights, the optimizer's state and DDP's buckets.
     warm_up: float  # Seconds.
 
 
@@ -99,6 +100,15 @@ def race(bench: Bench, contenders: dict[str, Step], warm_up: int = WARM_UP) -> d
             1e3 * times[index, warm_up:], sent[index, warm_up:].mean(), peak, times[index, :warm_up].sum()
         )
     return results
+
+
+def fastest(results: dict[str, Result], but: Container[str]) -> str:
+    return min((name for name in results if name not in but), key=lambda name: results[name].ms.mean())
+
+
+def ratio(result: Result, other: Result) -> str:
+    """The median of the steps' ratios, and its quartiles."""
+    return "{1:.2f} ({0:.2f}-{2:.2f})".format(*np.quantile(result.ms / other.ms, [0.25, 0.5, 0.75]))
 
 
 def table(title: str, results: dict[str, Result], notes: tuple[str, ...] = ()) -> dict[str, list[float]]:

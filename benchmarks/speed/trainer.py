@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import zoo
 from benchmarks.speed.timing import Bench
-from zoo.nas.compare import Comparer
+from zoo.searching.trial import Trial
 from zoo.training.loop import Loop
 from zoo.training.optimizing import GuardedOptimizer
 from zoo.training.trainer import ModelRunner
@@ -20,7 +20,7 @@ from zoo.training.trainer import ModelRunner
 
 def useful_share(seconds: dict[str, float]) -> float:
     """From the time in each timed method. One that never ran is a KeyError: the trainer has then changed."""
-    useful = seconds["accumulate"] + seconds["_compare"] + seconds["step"]
+    useful = seconds["accumulate"] + seconds["losses"] + seconds["step"]
     return useful / (seconds["run"] - seconds["_validate"] - seconds["save"])
 
 
@@ -47,7 +47,7 @@ def share(bench: Bench, space: str) -> float:
             (Loop, "_validate"),
             (Loop, "save"),
             (ModelRunner, "accumulate"),
-            (Comparer, "_compare"),
+            (Trial, "losses"),
             (GuardedOptimizer, "step"),
         ):
             stack.enter_context(timed(*place))

@@ -12,23 +12,26 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks.speed import stock
-from benchmarks.speed.depth import static, stepper
+from benchmarks.speed.depth import stepper
 from benchmarks.speed.supernet import distribute
-from benchmarks.speed.timing import Bench, Step, race, sgd, table
+from benchmarks.speed.timing import Bench, Step, fastest, race, ratio, sgd, table
 
 LAYERS, EXPERTS, CHOSEN, TOKENS = 4, 8, 2, 512
-find_unused = partial(stock.ddp, find_unused_parameters=True)
 
 
 def fixed(bench: Bench, name: str) -> Any:
     model, batch = timm.create_model(name), bench.batch(16, 64, 1000)
-    wraps = {
-        "stock DDP, static_graph and bucket views": static,
-        "find_unused_parameters": find_unused,
+    wraps = stock.rivals("stock DDP") | {
+        "static_graph": partial(stock.ddp, static_graph=True),
         "distribute": distribute,
     }
-    contenders = {label: stepper(bench, copy.deepcopy(model), wrap, batch) for label, wrap in wraps.items()}
-    return table(f"{name}, with no gates", race(bench, contenders))
+    results = race(bench, {label: stepper(bench, copy.deepcopy(model), wrap, batch) for label, wrap in wraps.items()})
+    ours, best = results["distribute"], fastest(results, but=["distribute"])
+    bench.headlines[f"{name}: distribute to the best stock setting ({best})"] = ratio(ours, results[best])
+    buckets = sum(parameter.nbytes for parameter in model.parameters())  # DDP keeps them, and distribute keeps none.
+    memory = f"{ours.peak / 1e6:.0f} MB to {(results['stock DDP'].peak + buckets) / 1e6:.0f}"
+    bench.headlines[f"{name}: peak memory with buckets, distribute to DDP with bucket views"] = memory
+    return table(f"{name}, with no gates", results)
 
 
 class Experts(nn.Module):
@@ -66,6 +69,10 @@ def experts(bench: Bench, width: int) -> Any:
 
         return step
 
-    contenders = {"find_unused_parameters": contender(find_unused), "distribute": contender(distribute)}
-    note = "Stock DDP cannot run this without find_unused_parameters."
-    return table(f"{CHOSEN} of {EXPERTS} experts on each rank", race(bench, contenders), (note,))
+    wraps = stock.rivals("find_unused_parameters", find_unused_parameters=True) | {"distribute": distribute}
+    results = race(bench, {label: contender(wrap) for label, wrap in wraps.items()})
+    best = fastest(results, but=["distribute"])
+    headline = f"Experts by rank: distribute to the best stock setting ({best})"
+    bench.headlines[headline] = ratio(results["distribute"], results[best])
+    note = "Stock DDP needs find_unused_parameters here. With skip_all_reduce_unused_params its ranks would mismatch."
+    return table(f"{CHOSEN} of {EXPERTS} experts on each rank", results, (note,))
