@@ -17,7 +17,7 @@ from zoo.pretrained.recipe import Recipe, pool_of
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.sources import Location, Source, fetch_weights, locate_weights, resolve
 from zoo.pretrained.weights import load_weights, source_shape
-from zoo.registry import ENTRIES, NETWORK, REGISTRY
+from zoo.registry import FAMILIES, NETWORK, REGISTRY
 from zoo.supernets.elastic.stored import Layout, as_supernet, parse_layout, reshape
 from zoo.util.checks import channel_count, check_int, class_count, one_line, short_repr
 
@@ -84,12 +84,7 @@ def create_model(
             f"{name} holds a model of your own modules, which only your code can build. "
             "Give the model that held the gates: zoo.create_model(folder, model=yours)"
         )
-    is_family = (
-        isinstance(name, str)
-        and name != NETWORK
-        and name in ENTRIES.keys() - REGISTRY.keys()
-        and not os.path.exists(name)
-    )
+    is_family = isinstance(name, str) and name in FAMILIES.keys() - {NETWORK} and not os.path.exists(name)
     source = Source(str(name), str(name)) if is_family else resolve(name, cache)
     location = _choose_weights(source, pretrained, weights, scratch)
     options = source.options | {key: value for key, value in options.items() if value is not None}

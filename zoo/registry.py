@@ -17,15 +17,12 @@ _CIFAR = {"num_classes": 10, "input_size": (3, 32, 32), "mean": CIFAR_MEAN, "std
 class Entry:
     """A model: its builder as "module:name", that builder's first arguments, and what it adds to `pretrained_cfg`.
 
-    The builder then takes `num_classes`, `in_chans` and its own options by keyword. An entry that is not `listed` is
-    a family that saved configs name, and that is left out of lists and of timm: a class's
-    `registered_as`, with its `options()`.
+    The builder then takes `num_classes`, `in_chans` and its own options by keyword.
     """
 
     builder: str
     args: tuple[Any, ...] = ()
     cfg: dict[str, Any] = field(default_factory=dict)
-    listed: bool = True
 
 
 def fixed(architecture: str, num_classes: int = 1000, input_size: tuple[int, int, int] = (3, 224, 224)) -> Entry:
@@ -33,10 +30,13 @@ def fixed(architecture: str, num_classes: int = 1000, input_size: tuple[int, int
     return Entry(_NETWORK, (architecture,), {"num_classes": num_classes, "input_size": input_size})
 
 
-ENTRIES = {
-    NETWORK: Entry(_NETWORK, listed=False),
-    "convnet": Entry("zoo.models.convnet:ConvNet", listed=False),
-    "convnet_supernet": Entry("zoo.supernets.convnet:convnet_supernet", listed=False),
+# What a saved config may name, and lists leave out: a class's `registered_as`. Its `options()` give the keywords.
+FAMILIES = {
+    NETWORK: Entry(_NETWORK),
+    "convnet": Entry("zoo.models.convnet:ConvNet"),
+    "convnet_supernet": Entry("zoo.supernets.convnet:convnet_supernet"),
+}
+REGISTRY = {
     **{f"sd_resnet{depth}": Entry(_CIFAR_RESNET, (depth,), _CIFAR) for depth in (20, 56, 110, 1202)},
     **{
         f"sd_resnet{depth}": Entry("zoo.models.from_timm:imagenet_resnet", (depth,)) for depth in (18, 34, 50, 101, 152)
@@ -50,7 +50,6 @@ ENTRIES = {
         "stem16s1 k5e6c24s2 zero k5e6c48s2 zero zero k5e6c80s2 k5e6c80s1 head256", 10, (1, 28, 28)
     ),
 }
-REGISTRY = {name: entry for name, entry in ENTRIES.items() if entry.listed}
 
 
 def list_models(pattern: str = "", pretrained: bool = False) -> list[str]:

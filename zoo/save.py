@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import router
 from router.handshake import local_models
-from zoo.errors import InputError
+from zoo.errors import InputError, naming
 from zoo.extraction.copying import unwrapped
 from zoo.factory import create_model
 from zoo.models.network import Network
@@ -27,7 +27,8 @@ from zoo.pretrained.recipe import describe, pool_of
 from zoo.pretrained.sameness import difference
 from zoo.pretrained.sources import read_config
 from zoo.util.download import file_hash
-from zoo.util.files import draft_in, publish
+from zoo.util.files import atomic_write, draft_in, publish
+from zoo.util.text import read_json
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -157,7 +158,7 @@ def save_model(
 
 
 def save_proxylessnas(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
-    """Writes a fixed MBConv network as `net.config` and `net.pth`, in the ProxylessNAS authors' layout."""
+    """Writes a fixed MBConv network in the ProxylessNAS authors' layout: `net.config`, `net.pth` and `run.config`."""
     model, folder = unwrapped(model), Path(folder).expanduser()
     if not isinstance(model, Network):
         raise InputError(
@@ -174,4 +175,9 @@ def save_proxylessnas(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
         torch.save({"state_dict": state}, stage / authors.WEIGHTS_NAMES[0])
         (stage / authors.CONFIG_NAME).write_bytes(json.dumps(authors.authors_config(model), indent=4).encode() + b"\n")
         _check_opens(model, stage, folder)
+    # Their config has no place for these. Once-for-All keeps the image size in this file, among a run's own keys.
+    cfg, run = model.pretrained_cfg, folder / authors.RUN_CONFIG_NAME
+    facts = {"image_size": cfg["input_size"][-1], "mean": list(cfg["mean"]), "std": list(cfg["std"])}
+    with naming(run):
+        atomic_write(run, json.dumps((read_json(run) if run.exists() else {}) | facts, indent=4) + "\n")
     return folder

@@ -14,7 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import router
 import zoo
 from tests.costs.models import MODELS, call, every_route
-from zoo.costs import pricing, timing
+from tests.models.helpers import macs
+from zoo.costs import calibration, pricing, timing
 
 
 def counted(model, example, route):
@@ -74,6 +75,16 @@ def test_a_value_counts_only_the_parameters_that_it_uses():
     assert table.range()[0] == 20 * 12 + 12 * 4 + 2 * 6 * 4 + 3 * 4 + 3
 
 
+@pytest.mark.parametrize(("unit", "batch"), [("macs", 1), ("macs", 2), ("parameters", 1)])
+def test_a_zoo_supernet_costs_what_its_extracted_networks_do(unit, batch):
+    """This one pads every candidate's output to the widest, so it computes more than they do."""
+    model = zoo.create_model("convnet_supernet", num_classes=3, layout="c8p c16 avg", image_size=8, seed=0)
+    table = zoo.price(model, x := torch.zeros(batch, 3, 8, 8), unit)
+    for route in [model.router.sample() for _ in range(4)]:
+        network = zoo.extract(model, route).eval()
+        assert table(route) == (macs(network, x) if unit == "macs" else sum(map(torch.numel, network.parameters())))
+
+
 def test_recurrent_and_attention_layers_are_counted():
     class First(nn.Module):
         def __init__(self, layer, copies):
@@ -100,8 +111,6 @@ def test_a_model_whose_costs_add_up_takes_few_forwards():
 @pytest.mark.parametrize("name", MODELS)
 def test_times_follow_the_work_of_each_piece(name, runtime, monkeypatch):
     """The steps really run, but the clock is scripted: a piece takes as long as it has MACs."""
-    from zoo.costs import calibration
-
     model, example = MODELS[name]()
     real_step, real_times, work = calibration._step, timing._times, {}
 

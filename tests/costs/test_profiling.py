@@ -31,12 +31,12 @@ def supernet(space=SPACE):
 @pytest.mark.parametrize(("device", "runtime"), SETUPS)
 def test_profile_records_every_layer_with_its_spread_setup_and_hardware(device, runtime, tmp_path):
     path = tmp_path / "table.json"
-    flags = ["--device", device, "--runtime", runtime, "--batch-size", "3", "--threads", "2"]
+    flags = ["--device", device, "--runtime", runtime, "--batch-size", "3", "--threads", "1"]
     assert main([*PROFILE, *flags, "--output", str(path)]) == 0
     stored = json.loads(path.read_text())
     assert stored["layers"].keys() == TIMES.keys()
     assert len(set(stored["layers"].values())) > 1
-    assert stored["setup"] == {"device": device, "runtime": runtime, "batch_size": 3, "threads": 2}
+    assert stored["setup"] == {"device": device, "runtime": runtime, "batch_size": 3, "threads": 1}
     assert {"cpu", runtime} <= stored["hardware"].keys()
     assert stored["error"] >= 0 and stored["spread"] >= 0
     assert open_table(path).to_dict() == stored
@@ -62,7 +62,12 @@ def test_a_refused_profile_keeps_the_table_that_was_there(flags, message, tmp_pa
 def test_timing_leaves_the_process_and_the_model_as_they_were():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4))
     priced, state, threads = supernet(), torch.get_rng_state(), torch.get_num_threads()
-    priced.price(Setup(threads=threads + 1), seconds=0)
+    priced.price(Setup(), seconds=0)
+    seen = set()
+    interleave(
+        lambda _: [(None, [("step", lambda _: seen.add(torch.get_num_threads()))])], Setup(threads=threads + 1), 0
+    )
+    assert seen == {threads + 1}
     assert measure(model, (3, 8, 8), seconds=0) > 0
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.get_num_threads() == threads
@@ -169,3 +174,16 @@ def test_the_cost_of_timing_a_layer_alone_is_taken_out_and_the_cheapest_network_
     (model := supernet(space)).price(Setup(), seconds=0)
     assert model.cost_table.fixed >= 0 and min(model.cost_table.layers.values()) > 0
     assert model.cost_range()[0] == pytest.approx(sum(truth[key_of(layer)] for layer in cheapest), rel=0.02)
+
+
+def test_networks_that_outgrow_the_caches_are_not_underpriced():
+    draws = random.Random(0)
+    networks = [[draws.uniform(0.01, 0.05) * size for _ in range(9)] for size in range(1, 16)]
+    fit = calibrate(networks, totals := [sum(times) ** 1.2 for times in networks])
+    predicted = [(fit.scale * sum(times) + fit.per_layer * 9 + fit.overhead) ** fit.power for times in networks]
+    assert predicted == pytest.approx(totals, rel=0.01)
+    table = zoo.CostTable.additive("ms", {"a": [0, 1, 2], "b": [0, 1]}, 1, power=2)
+    assert table.range() == (1, 16) and table.best({"a": [0, 1, 2], "b": [0, 0.5]}, 9) == {"a": 2, "b": 0}
+    assert (
+        table.expected({"a": torch.eye(3)[1], "b": torch.eye(2)[1]}) == 9 == table.mean({"a": [0, 1, 0], "b": [0, 1]})
+    )

@@ -107,6 +107,14 @@ def test_a_searched_network_can_go_to_the_authors_format_but_a_supernet_cannot(t
         zoo.save_proxylessnas(supernet, tmp_path)
 
 
+def test_the_authors_format_keeps_the_image_size_and_normalisation_and_a_runs_own_keys(tmp_path):
+    model, facts = tiny(), {"input_size": (3, 40, 40), "mean": (0.1, 0.2, 0.3), "std": (0.5, 0.6, 0.7)}
+    model.pretrained_cfg |= facts
+    (tmp_path / "run.config").write_text('{"n_epochs": 7}')
+    assert zoo.create_model(zoo.save_proxylessnas(model, tmp_path)).pretrained_cfg.items() >= facts.items()
+    assert json.loads((tmp_path / "run.config").read_text())["n_epochs"] == 7
+
+
 def test_what_the_authors_search_adds_is_read(tmp_path):
     model = tiny()
     folder = zoo.save_proxylessnas(model, tmp_path)

@@ -31,7 +31,22 @@ SIZES = {
 }
 
 
-@pytest.mark.parametrize("name", zoo.list_models())
+# Each of the others is one of these with more blocks.
+_ONE_OF_EACH = ("sd_resnet20", "sd_resnet18", "proxyless", "proxyless_mobile", "proxyless_fashion")
+
+
+def test_every_model_has_its_parameters():
+    with torch.device("meta"):
+        counts = {
+            name: sum(map(torch.numel, zoo.create_model(name).parameters())) for name in SIZES if "1202" not in name
+        }
+    assert counts == {name: SIZES[name][0] for name in counts}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name in _ONE_OF_EACH else pytest.param(name, marks=pytest.mark.sweep) for name in zoo.list_models()],
+)
 def test_every_model_has_its_size_trains_saves_and_copies(name, tmp_path):
     model = timm.create_model(name)
     assert model.training
@@ -100,6 +115,9 @@ def test_list_models_takes_a_pattern_or_a_word():
     assert zoo.list_models() == list(SIZES)
     assert zoo.list_models("sd_resnet1?") == ["sd_resnet18"]
     assert zoo.list_models("mobile") == ["proxyless_mobile", "proxyless_mobile_14"]
+    with_weights = [name for name in zoo.list_models() if timm.is_model_pretrained(name)]
+    assert zoo.list_models(pretrained=True) == with_weights and len(with_weights) == 9
+    assert zoo.list_models("sd_resnet?0", pretrained=True) == ["sd_resnet50"]
 
 
 def test_one_entry_registers_a_fixed_network(monkeypatch):

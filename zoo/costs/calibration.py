@@ -24,17 +24,20 @@ Piece = tuple[nn.Module, Sequence[Tensor]]  # A module in eval mode, and its inp
 # Of the corrections, in relative error. It matters only where the networks differ too little to show them.
 _RIDGE = 0.03
 _MAX_CALL_SHARE = 0.8  # Of the quickest layer's time.
+_POWERS = 0.75, 1.5
+_LEAST_SPAN = 0.4  # Of the networks' log times. Over less, a bend would be noise.
 _NO_TIME = 1e-6  # Of a route that leaves out everything.
 
 LayerTimes = Sequence[Sequence[float]]
 
 
 class Calibration(NamedTuple):
-    """A network takes `overhead`, plus `scale * ms + per_layer` for each piece. `error` is as in `CostTable`."""
+    """A network takes `overhead`, plus `scale * ms + per_layer` for each piece, to the `power`. See `CostTable`."""
 
     scale: float
     per_layer: float
     overhead: float
+    power: float
     error: float
 
 
@@ -65,13 +68,31 @@ def call_cost(layer_times: LayerTimes, network_times: Sequence[float], quickest:
     return max(0.0, float(-per_layer / scale))
 
 
+def _bent(features: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, float]:
+    """`_fit`, and the power of its sum that fits best. A line would underprice the networks that outgrow the caches."""
+    weights = _fit(features, totals)
+    sums = np.log(features @ weights)
+    if np.ptp(sums) < _LEAST_SPAN:
+        return weights, 1.0
+    power = float(np.clip(np.polyfit(sums, np.log(totals), 1)[0], *_POWERS))
+    return weights * np.exp(np.mean(np.log(totals) / power - sums)), power
+
+
 def calibrate(layer_times: LayerTimes, network_times: Sequence[float]) -> Calibration:
-    """The fit to some networks, from each one's layers' times and its own."""
+    """The fit to some networks, from each one's layers' times and its own. It is bent only where that clearly helps."""
     features, totals = _features(layer_times), np.array(network_times)
-    others = ~np.eye(len(totals), dtype=bool)
-    errors = [abs(features[i] @ _fit(features[rest], totals[rest]) / totals[i] - 1) for i, rest in enumerate(others)]
-    scale, per_layer, overhead = (float(f"{value:.6g}") + 0.0 for value in _fit(features, totals))
-    return Calibration(scale, per_layer, overhead, round(float(np.mean(errors)), 4))
+
+    def calibration(fit: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, float]]) -> Calibration:
+        left_out = [fit(features[rest], totals[rest]) for rest in ~np.eye(len(totals), dtype=bool)]
+        predicted = np.array(
+            [(row @ weights) ** power for row, (weights, power) in zip(features, left_out, strict=True)]
+        )
+        weights, power = fit(features, totals)
+        scale, per_layer, overhead, power = (float(f"{value:.6g}") + 0.0 for value in (*weights, power))
+        return Calibration(scale, per_layer, overhead, power, round(float(np.mean(abs(predicted / totals - 1))), 4))
+
+    straight, bent = calibration(lambda *data: (_fit(*data), 1.0)), calibration(_bent)
+    return bent if bent.error < 0.8 * straight.error - 0.005 else straight
 
 
 def _step(piece: Piece, setup: Setup, chained: bool) -> Step:
@@ -121,4 +142,4 @@ def time_pieces(
     fit, spread = calibrate(layer_times(), totals), median(results[name].spread for name in pieces)
     about: dict[str, Any] = {"setup": setup, "hardware": machine, "error": fit.error, "spread": spread}
     times = {name: float(f"{fit.scale * ms + fit.per_layer:.6g}") for name, ms in times.items()}
-    return times, CostTable("ms", fixed=fit.overhead, origin="profile", **about)
+    return times, CostTable("ms", fixed=fit.overhead, power=fit.power, origin="profile", **about)

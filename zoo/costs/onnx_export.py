@@ -6,7 +6,6 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,15 +18,6 @@ from zoo.util.checks import one_line
 
 MAX_ONNX_BYTES = 2000 << 20  # Protocol buffers end at 2 GiB.
 _LOGGERS = ("torch.onnx", "torch.export", "torch._export", "onnxscript", "onnx_ir")
-
-
-def import_extra(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise InputError(
-            f'this needs the {name} package ({one_line(error)}). In dynamic-zoo\'s folder, run: pip install ".[onnx]"'
-        ) from error
 
 
 @contextmanager
@@ -117,8 +107,7 @@ def onnx_bytes(module: nn.Module, args: Sequence[Any]) -> bytes:
 
 
 def open_session(model: bytes, threads: int = 1, arena: bool = True) -> Any:
-    import onnxruntime as runtime
-
+    runtime = importlib.import_module("onnxruntime")  # Late: only timing and deployment need it.
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.enable_cpu_mem_arena, options.log_severity_level = arena, 3

@@ -61,8 +61,8 @@ class _Graph:
         if kind in ("adaptive_avg_pool2d", "adaptive_max_pool2d") and y.shape[2:] == (1, 1):
             return self.node("GlobalAveragePool" if "avg" in kind else "GlobalMaxPool", x)
         if kind in ("adaptive_avg_pool2d", "adaptive_max_pool2d"):
-            window, rest = zip(*map(divmod, x.shape[2:], y.shape[2:]), strict=True)
-            _require(not any(rest))
+            window, left = zip(*map(divmod, x.shape[2:], y.shape[2:]), strict=True)
+            _require(not any(left))
             return self.node("AveragePool" if "avg" in kind else "MaxPool", x, kernel_shape=window, strides=window)
         _require(hasattr(self, f"on_{kind}"))
         return getattr(self, f"on_{kind}")(*call.args, **call.kwargs)
@@ -78,7 +78,11 @@ class _Graph:
         groups: int = 1,
     ) -> str:
         _require(x.ndim == 4 and id(weight) not in self.names and id(bias) not in self.names)
-        shape = {"kernel_shape": weight.shape[2:], "strides": _pair(stride), "dilations": _pair(dilation)}
+        shape: dict[str, Any] = {
+            "kernel_shape": weight.shape[2:],
+            "strides": _pair(stride),
+            "dilations": _pair(dilation),
+        }
         shape |= {"pads": _pair(padding) * 2, "group": groups}
         name = self.node("Conv", x, weight, bias, **shape)
         self.convolutions[name] = self.names[id(x)], weight, bias, shape

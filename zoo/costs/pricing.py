@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,14 +13,15 @@ from router import Choice, Skip, Value
 from router.gate_base import BaseGate, named_gates
 from router.tensors import tensors_in
 from zoo.costs.budget import Unit, check_unit
+from zoo.costs.measuring import private_randomness
 from zoo.costs.probe import Probe, Site
 from zoo.costs.segments import time_routes
-from zoo.costs.setups import Setup
+from zoo.costs.setups import Setup, usable_device
 from zoo.costs.survey import Picks, Survey
 from zoo.costs.table import CostTable, Route
 from zoo.errors import InputError
 from zoo.extraction.copying import Copier, copy_of, unwrapped
-from zoo.extraction.fixing import fix_gates
+from zoo.extraction.fixing import fix_gates, has_subnets
 
 Gates = Mapping[str, BaseGate]
 PRICING_SECONDS = 6.0
@@ -60,16 +62,21 @@ def _parameters(probe: Probe, route: Picks) -> dict[Site, tuple[int, str]]:
     return sites
 
 
+def _remembered(count: Callable[[Picks], float], gates: Gates) -> Callable[[Route], float]:
+    cached = lru_cache(1 << 16)(lambda *picks: float(count(dict(zip(gates, picks, strict=True)))))
+    return lambda route: cached(*(int(route[name]) for name in gates))
+
+
 def count_costs(model: nn.Module, example: Any, unit: Unit, gates: Gates) -> CostTable:
     """In MACs or parameters. The model's other gates do as in eval mode."""
     observe = partial(_macs if unit == "macs" else _parameters, Probe(model, example))
     survey = _survey(gates, observe, MAX_COUNTED)
 
-    @lru_cache(1 << 16)
-    def count(*picks: int) -> float:
-        return float(sum(amount for amount, _ in observe(dict(zip(gates, picks, strict=True))).values()))
-
-    exact = (lambda route: count(*(int(route[name]) for name in gates))) if survey.tangled else None
+    exact = (
+        _remembered(lambda route: sum(amount for amount, _ in observe(route).values()), gates)
+        if survey.tangled
+        else None
+    )
     return CostTable(unit, survey.options, survey.terms(lambda value: value[0]), count=exact)
 
 
@@ -110,16 +117,27 @@ def price(
         seconds: the least time to spend measuring.
     """
     model, unit = unwrapped(model), check_unit(unit)
-    gates = named_gates(model)
+    gates, batch = named_gates(model), next((len(tensor) for tensor in tensors_in(example) if tensor.ndim), 1)
     device = "cpu" if runtime == "onnxruntime" else str(next(model.parameters(), torch.empty(0)).device)
+    setup = Setup(device if unit == "ms" else "cpu", runtime, batch if unit == "ms" else 1)
+    if has_subnets(model):
+        return _of_supernet(model, example, unit, setup, seconds)
     if unit != "ms":
-        Setup(runtime=runtime)  # Refuses a misspelt one.
         return count_costs(model, example, unit, gates)
-    if runtime == "onnxruntime":
-        model = copy_of(model).cpu()
-    batch = next((len(tensor) for tensor in tensors_in(example) if tensor.ndim), 1)
+    model = copy_of(model).cpu() if runtime == "onnxruntime" else model
+    return time_costs(model, example, setup, seconds, gates, lambda route: fix_gates(model, route, Copier(model, True)))
 
-    def network_of(route: Route) -> nn.Module:
-        return fix_gates(model, route, Copier(model, share_weights=True))
 
-    return time_costs(model, example, Setup(device, runtime, batch), seconds, gates, network_of)
+def _of_supernet(supernet: Any, example: Any, unit: Unit, setup: Setup, seconds: float) -> CostTable:
+    """What counts is its subnets, which may be cheaper than the supernet is on their routes."""
+    gates, shape = named_gates(supernet), getattr(example, "shape", None)
+    if shape == (setup.batch_size, *supernet.input_size) and unit != "parameters" and gates == supernet.gates():
+        with private_randomness(usable_device(setup)):
+            return supernet.time_costs(setup, seconds) if unit == "ms" else supernet.count_costs()
+    if unit == "ms":
+        twin = copy_of(supernet).to(setup.device)
+        return time_costs(twin, example, setup, seconds, gates, twin.subnet)
+    table = count_costs(supernet, example, unit, gates)
+    return replace(
+        table, count=_remembered(lambda route: count_costs(supernet.subnet(route), example, unit, {})({}), gates)
+    )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from router import Value
+from router import Choice, Skip, Value
 from router.gate_base import named_gates
 from router.tensors import map_tensors, tensors_in
 from zoo.costs.measuring import private_randomness
@@ -112,10 +112,9 @@ class Probe:
         self.device = next(self.model.parameters(), torch.empty(0)).device
         self.example = map_tensors(lambda tensor: tensor.detach().to(self.device), arguments(example))
         self.gates = named_gates(self.model)
-        parts = [part for gate in self.gates.values() for branch in gate.branches() for part in branch]
-        parts += [candidate for gate in self.gates.values() for candidate in getattr(gate, "candidates", ())]
-        held = {child for gate in self.gates.values() for child in (*gate.children(), *getattr(gate, "candidates", ()))}
-        self._branches = [part for part in dict.fromkeys(parts) if part in held and not named_gates(part)]
+        parts = [part for gate in self.gates.values() if isinstance(gate, Choice) for part in gate.candidates]
+        parts += [gate.branch for gate in self.gates.values() if isinstance(gate, Skip)]
+        self._branches = [part for part in dict.fromkeys(parts) if not named_gates(part)]
 
     def run(self, route: Mapping[str, int]) -> Run:
         """A gate that the route leaves out does as in eval mode."""

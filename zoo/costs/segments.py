@@ -52,7 +52,7 @@ def time_routes(
     paths: list[list[Hashable]] = []  # Of the routes that brought a new piece.
 
     def keys_of(route: Picks) -> list[tuple[Gates, Hashable]]:
-        run, keys, done, known = probe.run(route), [], 0, len(pieces)
+        run, keys, done, known = probe.run(route), list[tuple[Gates, Hashable]](), 0, len(pieces)
         for gates, group in groupby(run.work, lambda work: survey.depends.get(work.site, ())):
             done += len(work := list(group))
             if (key := tuple(each.signature for each in work)) not in pieces:
@@ -62,10 +62,10 @@ def time_routes(
         return keys
 
     graded = graded_routes({gate: probe.gates[gate].by_size() for gate in survey.options}, CALIBRATION_NETWORKS)
-    tried = [(route, keys_of(route)) for route in [*graded, *survey.cover(graded)]]
+    tried = [(route, keys_of(route)) for route in [*survey.cover(), *graded]]
     wholes = [
         (as_positional(network_of(route).eval(), *map_tensors(Tensor.clone, probe.example)), [key for _, key in keys])
-        for route, keys in tried[: len(graded)]
+        for route, keys in tried[-len(graded) :]
     ]
     times, table = time_pieces(pieces, lambda _: paths, wholes, setup, seconds)
     terms = []

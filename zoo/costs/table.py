@@ -39,6 +39,7 @@ class CostTable:
         unit: "macs" (counted singly), "parameters" or "ms".
         options: the number of options of each gate.
         terms: pairs of some gates' names and their costs, with one axis for each gate: `(("width", "depth"), rows)`.
+        power: the sum is raised to it. Above 1, a large network is slower than its parts, as it outgrows the caches.
         layers: the times of layers by name, from which a space's terms are made. A table from `zoo profile` or a
             spreadsheet has these and no terms, and so serves any space whose layers it holds.
         labels, input_size: the names of the options, and the image shape, that the costs are for.
@@ -54,6 +55,7 @@ class CostTable:
     options: dict[str, int] = field(default_factory=dict)
     terms: Sequence[Any] = field(default=(), repr=False)
     fixed: float = 0.0
+    power: float = 1.0
     layers: dict[str, float] = field(default_factory=dict, repr=False)
     labels: dict[str, list[str]] = field(default_factory=dict, repr=False)
     input_size: tuple[int, ...] | None = None
@@ -101,12 +103,16 @@ class CostTable:
         return self.count(route) if self.count else self._sum(route)
 
     def _sum(self, route: Route) -> float:
-        return math.fsum([self.fixed, *(term.costs[tuple(route[gate] for gate in term.gates)] for term in self.terms)])
+        parts = [term.costs[tuple(route[gate] for gate in term.gates)] for term in self.terms]
+        return self._raised(math.fsum([self.fixed, *parts]))
+
+    def _raised(self, total: Any) -> Any:
+        return total if self.power == 1 else abs(total) ** self.power
 
     def expected(self, probabilities: Mapping[str, Tensor]) -> Tensor:
         """The mean cost when each gate draws by its probabilities. Differentiable, and never waits for the device.
 
-        Dimensions before the last are batch dimensions.
+        Dimensions before the last are batch dimensions. The `power` is applied to the mean of the sum.
         """
         like = next(iter(probabilities.values()), torch.zeros(()))
         dtype = torch.promote_types(like.dtype, torch.float32)
@@ -117,14 +123,14 @@ class CostTable:
                 rows = torch.stack(torch.broadcast_tensors(*(probabilities[gate] for gate in gates)), -2).to(dtype)
                 joint = rows if joint is None else (joint[..., None] * rows[..., None, :]).flatten(-2)
             total = total + (costs if joint is None else joint * costs).sum((-2, -1))
-        return total
+        return self._raised(total)
 
     def mean(self, probabilities: Mapping[str, Sequence[float]]) -> float:
         """`expected`, for probabilities that are on the host."""
         means = (
             reduce(np.dot, [probabilities[gate] for gate in reversed(gates)], costs) for gates, costs in self.terms
         )
-        return self.fixed + float(sum(means))
+        return self._raised(self.fixed + float(sum(means)))
 
     def _stacked(self, device: torch.device, dtype: torch.dtype) -> list[tuple[list[Term], Tensor]]:
         """The terms of each shape together, so that the number of kernels does not grow with the model."""
@@ -139,7 +145,7 @@ class CostTable:
         return self._on_device[device, dtype]
 
     def marginals(self) -> dict[str, np.ndarray]:
-        """What each option adds to the cost, on average over the other gates' options."""
+        """What each option adds to the sum, on average over the other gates' options."""
         rows = {gate: np.zeros(count) for gate, count in self.options.items()}
         for gates, costs in self.terms:
             for axis, gate in enumerate(gates):
@@ -200,7 +206,7 @@ class CostTable:
         not price gets its best option.
         """
         rows, limit = self._merits(merits), self.check(budget).amount
-        front = pareto_routes(self._stages, self.terms, rows, limit * (1 + 1e-9) - self.fixed)
+        front = pareto_routes(self._stages, self.terms, rows, limit ** (1 / self.power) * (1 + 1e-9) - self.fixed)
         if len(front) and self(route := self._route(front[-1], rows)) == self._sum(route) <= limit:
             return route
         if self.count:  # The terms only approximate this model, so its own counts say where the budget ends.
@@ -242,7 +248,8 @@ class CostTable:
             raise InputError(f'it is not a cost table: one that `zoo profile` wrote has "format": "{FORMAT}"')
         check_version(values.get("version"), VERSION)
         stored = {name: value for name, value in validate(_File, values) if name not in ("format", "version")}
-        return cls(**stored | {"terms": [(term.gates, term.costs) for term in stored["terms"]]})
+        stored["terms"] = [(term.gates, term.costs) for term in stored["terms"]]
+        return cls(**stored)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         return atomic_write(path, json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n")
@@ -264,6 +271,7 @@ class _File(Schema, extra="forbid"):
     spread: Amount | None = None
     input_size: tuple[Count, ...] | None = None
     fixed: Cost = 0.0
+    power: Annotated[Float, within(0.25, 4)] = 1.0
     layers: dict[str, Amount] = {}  # noqa: RUF012
     options: dict[str, Annotated[Int, within(1, 65536)]] = {}  # noqa: RUF012
     labels: dict[str, list[str]] = {}  # noqa: RUF012

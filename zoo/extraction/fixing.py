@@ -85,6 +85,11 @@ def subnet_of(model: nn.Module, route: Mapping[str, int], seed: int | None = Non
     return router.attach(network, seed) if named_gates(network) else network
 
 
+def has_subnets(model: nn.Module) -> bool:
+    """Whether it is a `zoo.supernets.Supernet`, which makes its own networks."""
+    return hasattr(type(model), "subnet") and hasattr(model, "cost_table")
+
+
 def extract(model: nn.Module, route: Mapping[str, int]) -> Any:
     """One route of a routed model as a plain module: a copy with no gates and no router.
 
@@ -98,6 +103,6 @@ def extract(model: nn.Module, route: Mapping[str, int]) -> Any:
     """
     model = unwrapped(model)
     route = checked_route(route, named_gates(model))
-    if hasattr(type(model), "subnet") and hasattr(model, "cost_table"):
+    if has_subnets(model):
         return model.subnet(route)  # type: ignore[operator]
     return subnet_of(model, route)

@@ -52,7 +52,9 @@ def recalibrate(model: nn.Module, inputs: Any) -> None:
     batches = [inputs] if is_one or isinstance(inputs, Tensor | Mapping) else inputs
     if not hasattr(batches, "__iter__"):
         raise InputError(f"inputs must be a batch or an iterable of batches, not {short_repr(inputs)}")
-    norms: list[Any] = [m for m in model.modules() if hasattr(m, "momentum") and getattr(m, "track_running_stats", 0)]
+    norms: list[Any] = [
+        m for m in model.modules() if hasattr(m, "momentum") and getattr(m, "track_running_stats", False)
+    ]
     modes = {module: module.training for module in model.modules()}
     before = {norm: (norm.momentum, copy.deepcopy(norm.state_dict())) for norm in norms}
     done, device = 0, norms[0].running_mean.device if norms else None
@@ -62,9 +64,9 @@ def recalibrate(model: nn.Module, inputs: Any) -> None:
             norm.training = True
         for batch in batches if norms else ():
             args, kwargs = map_tensors(lambda x: x.to(device), arguments(_without_labels(model, batch)))
-            size = max(1, *(len(x) for x in tensors_in((args, kwargs))[:1] if x.ndim), 1)
+            size = next((len(x) for x in tensors_in((args, kwargs)) if x.ndim), 1)
             for norm in norms:
-                norm.momentum = size / (done + size)
+                norm.momentum = size / max(1, done + size)
             model(*args, **kwargs)
             done += size
         if norms and not done:

@@ -136,7 +136,7 @@ class Space:
         for at, slot in enumerate(self.slots, 2 if self.first else 1):
             side, width = outline[at].in_size, slot.in_width
             rows[at] = [
-                block and Layer.of_block(block, side, width, f"{slot.name}, {label(block)}")
+                Layer.of_block(block, side, width, f"{slot.name}, {label(block)}") if block else None
                 for block in slot.candidates
             ]
         return rows

@@ -11,7 +11,7 @@ from torch import nn
 from zoo.errors import InputError
 from zoo.models import from_timm, from_torchvision
 from zoo.models.published import per_channel
-from zoo.registry import ENTRIES
+from zoo.registry import FAMILIES, REGISTRY
 from zoo.supernets.base import SEARCH_OPTIONS, Supernet
 from zoo.util.checks import MAX_IMAGE_SIZE, check_int, short_repr, suggest
 
@@ -24,7 +24,7 @@ def builder_of(architecture: str) -> Builder | None:
     """The function that builds one of our models. None for a model that timm builds."""
     if architecture.startswith(from_torchvision.PREFIX) and architecture in from_torchvision.torchvision_names():
         return partial(from_torchvision.torchvision_model, architecture)
-    if (entry := ENTRIES.get(architecture)) is None:
+    if (entry := (REGISTRY | FAMILIES).get(architecture)) is None:
         return None
     sizes = {"num_classes": entry.cfg["num_classes"], "in_chans": entry.cfg["input_size"][0]} if entry.cfg else {}
     return partial(pkgutil.resolve_name(entry.builder), *entry.args, **sizes)

@@ -79,8 +79,8 @@ def open_own(path: Path, model: nn.Module, seed: int | None) -> Any:
         if stored.search:
             table = open_table(stored.search.latency_table)
             example = torch.zeros(1, *table.input_size) if table.input_size else None
-            result = Custom(model, example, seed, table)
-            result.configure(**dict(stored.search) | {"latency_table": None})
+            result: Any = Custom(model, example, seed, table)
+            result.configure(**stored.search.model_dump(exclude={"latency_table"}))
         else:
             result = subnet_of(
                 model,
@@ -89,12 +89,11 @@ def open_own(path: Path, model: nn.Module, seed: int | None) -> Any:
             )
         if stored.layers and (difference := layer_difference(stored.layers, layers_of(result))):
             raise InputError(f"the model that was saved is not made from this one: {difference}")
+        for key in router.strip(result.state_dict()).keys() - state.keys():
+            raise InputError(f"its weights do not fit this model: they have no {key}")
         try:
             result.load_state_dict(result.state_dict() | state)
-            assert not (missing := router.strip(result.state_dict()).keys() - state.keys()), (
-                f"{min(missing)} is missing"
-            )
-        except (RuntimeError, AssertionError) as error:
+        except RuntimeError as error:
             raise InputError(f"its weights do not fit this model: {one_line(error)}") from None
     if stored.pretrained_cfg:
         result.pretrained_cfg = {

@@ -13,6 +13,7 @@ from zoo.models.base import BlockNetwork
 from zoo.models.from_torchvision import torchvision_names
 from zoo.pretrained.build import build
 from zoo.pretrained.config import DATA_KEYS, Config
+from zoo.pretrained.sameness import layers_of
 from zoo.supernets import Supernet
 from zoo.supernets.elastic import Elastic
 from zoo.supernets.elastic.stored import layout_of, parse_layout, reshape
@@ -41,10 +42,6 @@ def pool_of(model: nn.Module) -> str | None:
     return None
 
 
-def _structure(model: nn.Module) -> tuple[str, dict[str, torch.Size]]:
-    return repr(model), {key: value.shape for key, value in model.state_dict().items()}
-
-
 def _found_recipe(model: Any, elastic: dict[str, Any]) -> Recipe | None:
     """For a network cut from a model that timm or torchvision built: the name that gives the same layers, if any."""
     name, size = model.pretrained_cfg.get("architecture"), tuple(model.pretrained_cfg["input_size"][1:])
@@ -53,7 +50,7 @@ def _found_recipe(model: Any, elastic: dict[str, Any]) -> Recipe | None:
         with suppress(InputError), torch.device("meta"):
             twin = build(name, _num_classes(model), model.in_chans, options, size, None)
             reshape(twin, parse_layout(elastic))
-            if _structure(twin) == _structure(model):
+            if layers_of(twin) == layers_of(model):
                 return Recipe(name, options, pool_of(twin), inherited=True)
     return None
 

@@ -52,6 +52,8 @@ def difference(model: nn.Module, opened: Any) -> str | None:
                 return None
     coarse = any(weight.element_size() < 4 for weight in model.parameters())  # Its buffers were rounded too.
     slack = (3e-2 if coarse else 1e-3) * float(outputs[1].nan_to_num(0, 0, 0).abs().max())
-    if outputs[0].shape == outputs[1].shape and torch.allclose(*outputs, rtol=0, atol=slack, equal_nan=True):
+    if outputs[0].shape == outputs[1].shape and torch.allclose(
+        outputs[0], outputs[1], rtol=0, atol=slack, equal_nan=True
+    ):
         return None
     return "its outputs would change, as they do when a hook or an edited attribute is lost"

@@ -97,7 +97,8 @@ class Supernet(nn.Module):
 
     def time_costs(self, setup: Setup, seconds: float) -> CostTable:
         """Its costs in ms, timed here in float32 for at least `seconds`."""
-        twin, device = as_trained(copy_of(self).float(), setup), usable_device(setup)
+        twin: Any = as_trained(copy_of(self).float(), setup)
+        device = usable_device(setup)
         example = map_tensors(
             lambda x: placed(x.float() if x.is_floating_point() else x, device), self.example(setup.batch_size)
         )

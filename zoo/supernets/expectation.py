@@ -28,7 +28,7 @@ def expected_cost(supernet: Any, like: Tensor) -> Tensor:
             rows = {
                 name: scope.logits_of(gate).softmax(0, dtype=dtype)
                 if isinstance(gate, BaseChoice)
-                else torch.full((gate.num_branches,), 1 / gate.num_branches, dtype=dtype, device=like.device)
+                else torch.tensor(gate.probabilities(), dtype=dtype).to(like.device, non_blocking=True)
                 for name, gate in gates.items()
             }
             return shown(table.expected(rows), table.unit)

@@ -82,10 +82,10 @@ class Proxyless(MBConvNetwork, Supernet):
         """A copy of what stands at each layer."""
         last = nn.Sequential(self.global_pool, self.classifier)
         rows = [getattr(part, "candidates", [part]) for part in (self.stem, *self.blocks, self.head, last)]
-        pairs = (pair for row in zip(self._rows(), rows, strict=False) for pair in zip(*row, strict=True) if pair[0])
+        pairs = (pair for row in zip(self._rows(), rows, strict=False) for pair in zip(*row, strict=True))
+        parts = {layer: part for layer, part in pairs if layer}
         return {
-            layer: part.extracted() if hasattr(part, "extracted") else copy_of(part)
-            for layer, part in dict(pairs).items()
+            layer: part.extracted() if hasattr(part, "extracted") else copy_of(part) for layer, part in parts.items()
         }
 
     @torch.no_grad()
