@@ -52,8 +52,6 @@ class BaseGate(nn.Module):
     def locate(self, places: dict[int, tuple[nn.Module, str]]) -> None:
         """Called by `attach` with the parent and attribute name of each module and parameter, by `id`."""
 
-    options = property(lambda self: self.num_branches)
-
 
 class BaseChoice(BaseGate):
     """A gate whose probabilities are the softmax of a parameter, and whose branches may have costs."""

@@ -75,7 +75,8 @@ def test_every_pickle_opens_after_zoo_migrate(name, group, tmp_path):
 
 @pytest.mark.parametrize("name", ["supernet", "last/shared", "last/elastic_timed"])
 def test_a_migrated_supernet_saves_with_its_costs(name, tmp_path):
-    model = torch.load(migrated(name, tmp_path), weights_only=False).eval()
+    assert main(["migrate", str(migrated(name, tmp_path))]) == 0  # A second time changes nothing.
+    model = torch.load(tmp_path / "model.new.new.pt", weights_only=False).eval()
     opened = zoo.create_model(zoo.save_model(model, tmp_path / "saved"))
     assert (opened.cost_range(), opened.cost_unit) == (pytest.approx(model.cost_range()), model.cost_unit)
 
@@ -92,7 +93,7 @@ NAMES = {
     "zoo": "InputError Space add_layerdrop add_stochastic_depth create_model list_models make_elastic register_block "
     "save_model save_proxylessnas search",
     "zoo.deploy": "write_onnx write_exported",
-    "zoo.latency": "Setup measure open_table profile",
+    "zoo.latency": "Setup",
 }
 
 

@@ -39,6 +39,7 @@ _STANDARD = {
 _CALLED = re.compile(
     r"torch[\w.]*:(_rebuild_\w+|_load_from_bytes|_get_layout|device)"
     r"|numpy[\w.]*:(_reconstruct|_frombuffer|scalar|dtype)"
+    r"|zoo.costs.table:CostTable.from_dict"
 )
 _STANDARD_MODULES = {*sys.stdlib_module_names, "__builtin__", "copy_reg", "commands"}
 
@@ -68,6 +69,12 @@ class Node(metaclass=Name):
         node = super().__new__(cls)
         node.args, node.items, node.entries = args, [], []
         return node
+
+    def __call__(self, *args: Any) -> "Node":
+        """Of all objects, only a class's attribute may be called. Old protocols fetch one with `getattr`."""
+        if not self.path.endswith(":getattr") or not isinstance(self.args[0], Name):
+            raise pickle.UnpicklingError(f"it would call a {self.path.replace(':', '.')} when opened")
+        return name(f"{self.args[0].path}.{self.args[1]}")(*args)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -110,8 +117,8 @@ class _Reader(pickle.Unpickler):
             raise pickle.UnpicklingError(f"it would run {module}.{attribute} when opened, which no model needs")
         return self.name(f"{module}:{attribute}")
 
-    def persistent_load(self, key: Any) -> _Storage:
-        return _Storage(key)
+    def persistent_load(self, key: Any) -> Any:
+        return key[1] if key[0] == "module" else _Storage(key)  # Before zip files, a class came with its source.
 
 
 class _Writer(pickle._Pickler):
@@ -122,10 +129,14 @@ class _Writer(pickle._Pickler):
     def persistent_id(self, value: Any) -> Any:
         return value.key if isinstance(value, _Storage) else None
 
-    def save_global(self, value: Any, name: str | None = None) -> None:
+    def save_global(self, value: Any, *rest: Any, **options: Any) -> None:
         if not isinstance(value, Name):
-            return super().save_global(value, name)  # type: ignore[misc]
-        return self.write(pickle.GLOBAL + value.path.replace(":", "\n").encode() + b"\n")
+            super().save_global(value, *rest, **options)
+        elif "." in value.path.partition(":")[2]:
+            owner, _, attribute = value.path.rpartition(".")
+            self.save_reduce(getattr, (name(owner), attribute))
+        else:
+            self.write(pickle.GLOBAL + value.path.replace(":", "\n").encode() + b"\n")
 
     def reducer_override(self, node: Any) -> Any:
         if not isinstance(node, Node):
