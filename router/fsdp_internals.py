@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .requirements import require
 from .torch_internals import after_backward
 
 _STATE_DICT = "torch.distributed.checkpoint.state_dict"
@@ -23,6 +24,7 @@ def is_unit(module: nn.Module) -> bool:
 
 def groups_of(units: Iterable[Any]) -> list[Any]:
     """The parameter groups of the units and of all others under the same root. They hold FSDP's settings."""
+    require("FSDP2")
     states = [unit._get_fsdp_state() for unit in units]
     contexts = {id(state._state_ctx): state._state_ctx for state in states}
     states += [state for context in contexts.values() for state in context.all_states]
@@ -66,7 +68,10 @@ def before_loading(prepare: Callable[[nn.Module, dict[str, Any], bool], None], m
     It renames and broadcasts only the entries of parameters and buffers.
     """
     module: Any = import_module(_STATE_DICT) if may_import else sys.modules.get(_STATE_DICT)
-    if module is None or hasattr(load := module._load_model_state_dict, "prepare"):
+    if module is None:
+        return
+    require("distributed checkpoints")
+    if hasattr(load := module._load_model_state_dict, "prepare"):
         return
 
     def prepare_and_load(model: nn.Module, state_dict: dict[str, Any], info: Any) -> Any:

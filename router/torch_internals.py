@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .references import BoundMethod
+from .requirements import require
+
+require("core")
 
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -80,7 +83,7 @@ def will_run(node: Any) -> bool:
 
 def next_node_number() -> int:
     """The next autograd node's sequence number, which tells which forward a node belongs to."""
-    return _C._autograd._get_sequence_nr()
+    return torch.autograd._get_sequence_nr()
 
 
 def running_node_number() -> int | None:

@@ -41,7 +41,9 @@ def find_backend(engine: Engine, module: nn.Module) -> "FSDPBackend | None":
     """Collective, the first time that it finds the module sharded."""
     if engine not in _backends:
         candidates = (candidate for choice in engine.choices for candidate in choice.candidates)
-        if not any(map(internals.is_sharded, [module, *engine.gates, *candidates])):
+        if not fsdp_internals.is_unit(module) and not any(
+            map(internals.is_sharded, [module, *engine.gates, *candidates])
+        ):
             return None
         parts = [part for gate in engine.gates for branch in gate.branches() for part in branch]
         units = _units_in([module, *(part for part in parts if isinstance(part, nn.Module))])

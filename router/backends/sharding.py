@@ -13,6 +13,7 @@ from ..distributed_checkpoint import follow_set_state_dict
 from ..engine import engine_of, engines_of
 from ..gate_base import BaseChoice, Part, named_gates
 from ..handshake import gather, require_same
+from ..requirements import require
 from ..sync import agree, broadcast, shapes
 from ..tensors import is_distributed
 from .fsdp import find_backend
@@ -31,6 +32,7 @@ def shard(model: M, **fully_shard_options: Any) -> M:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    require("FSDP2")
     options = dict(fully_shard_options)
     if options.get("mesh") is None:
         options["mesh"] = init_device_mesh(_device_type(model), (dist.get_world_size(),))
@@ -56,7 +58,7 @@ def shard(model: M, **fully_shard_options: Any) -> M:
     fully_shard(model, **options)
     for engine in engines_of(model):
         find_backend(engine, model)
-    follow_set_state_dict()
+        follow_set_state_dict()
     return model
 
 
