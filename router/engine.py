@@ -53,7 +53,7 @@ class Forward:
     route: list[int] | None = None  # Drawn when the first gate asks.
     pairs: dict[int, tuple[int, int]] = field(default_factory=dict)  # The two-path estimator's, by gate.
     drawn_at: tuple[int, int] | None = None  # The seed and step, if it advanced the stream.
-    taken: WeakList[BaseGate] = field(default_factory=WeakList)
+    taken: WeakList[BaseGate] = field(default_factory=WeakList)  # The gates that ran, if it has `pairs`.
     entered: set[int] = field(default_factory=set)  # The modules at which it came in, by id.
     recorded: bool = False  # Whether a tracer or a CUDA graph is recording it.
     needs_proxies: bool = False  # Whether a reentrant checkpoint's recompute will use the logits.

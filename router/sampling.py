@@ -9,6 +9,7 @@ import torch
 from .engine import Engine, Forward
 from .stream import pick
 
+_REREAD = 100  # Steps. On a GPU, only reading the logits again shows a write through `.data`.
 _RETRIES = 8  # Then the stream moves on, in case the route itself is what fails.
 
 
@@ -43,6 +44,8 @@ def draw(engine: Engine, forward: Forward) -> list[int]:
     if training := any(gate.training for gate in engine.gates):
         engine.mailbox.collect(engine.stream, must=forward.grad)
         forward.drawn_at = engine.stream.get() if forward.grad else None
+        if forward.drawn_at and (forward.drawn_at[1] + 1) % _REREAD == 0 and not forward.recorded:
+            engine.logits.forget()
         generator = engine.stream.advance() if forward.grad else engine.stream.side_generator()
         route = sample(engine, generator, fixed)
     else:

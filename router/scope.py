@@ -181,7 +181,7 @@ class Scope(Frame):
         branch = (forward.route or draw(self.engine, forward))[gate.index]
         if forward.grad:
             self.taken.append((gate, branch))
-            if not self.is_recompute:
+            if forward.pairs and not self.is_recompute:
                 forward.taken.append(gate)
         return branch
 

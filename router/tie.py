@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from .tensors import replace
 
 Grads = Sequence[Tensor | None]
-_SMALL_GRAPH = 16
 
 
 class _Tie(torch.autograd.Function):
@@ -47,18 +45,3 @@ def tie(
 def anchor(tensor: Tensor, on_backward: Callable[[Grads], Grads | None] | None = None) -> Tensor:
     """The same values, in the graph whether or not anything trains."""
     return tie(tensor, [tensor], [], on_backward)
-
-
-def is_inert(tensor: Tensor) -> bool:
-    """Whether a backward from it surely reaches no weight, as from the latency in a weight step."""
-    if tensor.grad_fn is None:
-        return not tensor.requires_grad
-    nodes: list[Any] = [tensor.grad_fn]
-    for node in nodes:
-        if len(nodes) > _SMALL_GRAPH or (hasattr(node, "variable") and node.variable.numel()):
-            return False
-        # A custom node, such as a reentrant checkpoint's, may reach weights that the graph does not show.
-        if isinstance(node, BackwardCFunction) and not hasattr(node, "on_backward"):
-            return False
-        nodes += [following for following, _ in node.next_functions if following is not None]
-    return True

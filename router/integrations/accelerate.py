@@ -5,20 +5,13 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.utils import DDPCommunicationHookType, DistributedType, DynamoBackend, TorchDynamoPlugin
+from accelerate.utils import DistributedType, DynamoBackend, TorchDynamoPlugin
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook, fp16_compress_hook
 
 from ..backends.routed.wrapper import RoutedDataParallel
 from .shared import Models, read_streams, wrap, write_streams
 
 __all__ = ["RoutedAccelerator"]
-
-_HOOKS = {
-    DDPCommunicationHookType.NO: None,
-    DDPCommunicationHookType.BF16: bf16_compress_hook,
-    DDPCommunicationHookType.FP16: fp16_compress_hook,
-}
 
 
 class RoutedAccelerator(Accelerator):
@@ -57,7 +50,7 @@ class RoutedAccelerator(Accelerator):
         options = handler.to_kwargs()
         if self.multi_device and not self.verify_device_map(model):
             options["device_ids"] = [self.device]
-        model = wrap(model, options, _HOOKS.get(handler.comm_hook, handler.comm_hook))
+        handler.register_comm_hook(model := wrap(model, options))
         if compiler.backend != DynamoBackend.NO:
             model = torch.compile(model, **compiler.to_kwargs())
         model._is_accelerate_prepared = True

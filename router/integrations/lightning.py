@@ -64,7 +64,8 @@ class RoutedStrategy(DDPStrategy):
 
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
         options = {"device_ids": self.determine_ddp_device_ids(), **self._ddp_kwargs}
-        return wrap(model, options, self._ddp_comm_wrapper or self._ddp_comm_hook)
+        hook, wrapper = self._ddp_comm_hook, self._ddp_comm_wrapper
+        return wrap(model, options, wrapper(hook) if hook and wrapper else hook, self._ddp_comm_state)
 
     def _register_ddp_hooks(self) -> None:
         """`_setup_model` has taken the hook."""

@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import subprocess
-import sys
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -16,6 +14,7 @@ from torch import nn
 import router
 import zoo
 from tests.ranks import Ranks
+from tests.scripts import python
 
 transformers = pytest.importorskip("transformers")
 
@@ -222,4 +221,4 @@ def test_the_counting_script_runs_what_it_converts():
 def test_only_add_layerdrop_needs_transformers():
     """`import zoo` alone loads nothing, so this takes the names that live beside the converter."""
     code = "import sys, zoo; zoo.add_layerdrop, zoo.add_stochastic_depth; print('transformers' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+    assert python("-c", code).stdout == "False\n"

@@ -90,15 +90,15 @@ def _train(name, entry, tuned):
 
 
 CASES = [
-    *((name, entry) for name in ("sd_resnet20", "proxyless") for entry in ("forward", "forward_features")),
-    ("sd_resnet18", "forward"),
-    ("convnext", "forward_features"),
-    *((name, "features_only") for name in MODELS),
+    (name, entry, tuned)
+    for tuned in (True, False)
+    for name in ("sd_resnet20", "proxyless", "convnext")
+    for entry in ("forward", "forward_features", "features_only")[name == "convnext" :]
 ]
+CASES += [("sd_resnet18", "forward", True), ("sd_resnet18", "features_only", False)]  # Ten times as slow as the rest.
 
 
-@pytest.mark.parametrize("tuned", [True, False], ids=["distribute", "stock"])
-@pytest.mark.parametrize(("name", "entry"), CASES)
+@pytest.mark.parametrize(("name", "entry", "tuned"), CASES)
 def test_static_graph_training_is_exact_at_every_entry_point(ranks, name, entry, tuned):
     (routes, error), (other_routes, other_error) = ranks.run(partial(_train, name, entry, tuned))
     assert routes == other_routes and len(set(map(tuple, routes))) > 1

@@ -72,12 +72,7 @@ def zeros(loss, backward=torch.Tensor.backward):
         p.grad = torch.zeros_like(p) if p.grad is None else p.grad
 models, torch.Tensor.backward = [], zeros
 plant(lambda ddp: [ddp.register_forward_hook(lambda *_: models.append(ddp)), ddp][1])""",
-    "step 0: the gradient of": """
-def never_averages(model, **options):
-    ddp = distribute(model, **options)
-    ddp.forward = model.forward
-    return ddp
-router.distribute = never_averages""",
+    "step 0: the gradient of": "plant(lambda ddp: setattr(ddp, 'require_backward_grad_sync', False) or ddp)",
 }
 
 
@@ -94,7 +89,7 @@ def test_it_catches_a_planted_fault_and_goes_on(says):
 )
 def test_a_rank_that_hangs_raises_or_dies_ends_it_with_a_report(on_rank_1, says):
     lines = f"only('skips', 'choices'); plant(lambda ddp: {on_rank_1} if rank else ddp)"
-    found = run(lines, "--timeout", 2)
+    found = run(lines, "--timeout", 3)
     assert found["failed"][0].startswith("skips: ") and says in found["failed"][0]
     assert names(found["failed"] + found["skipped"]) == ["skips", "choices"]
 

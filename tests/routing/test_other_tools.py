@@ -26,6 +26,17 @@ def test_routes_follow_a_fused_step_on_gradients_that_were_set_by_hand(monkeypat
     assert {model.router.sample()["0"] for _ in range(50)} == {2}
 
 
+def test_a_write_through_data_is_seen_within_100_steps(monkeypatch):
+    monkeypatch.setattr(logits, "_stamp", lambda tensor: (tensor.data_ptr(), tensor._version))  # As on a GPU.
+    model, x, picks = chooser(), torch.ones(3), []
+    model(x)
+    model[0].logits.data[2] = 100
+    for _ in range(120):
+        model(x)
+        picks.append(model.router.route["0"])
+    assert set(picks[98:]) == {2}
+
+
 @pytest.mark.ranks(2)
 def test_two_path_under_zero_gives_the_logits_of_a_plain_optimizer():
     results = []
