@@ -42,7 +42,7 @@ def plain(bench: Bench, supernet: Any, wrap: Any = None, by_hand: bool = False, 
 def routed(bench: Bench, supernet: Any, wrap: Any, estimator: str | None = None, path: Any = path_at) -> Step:
     """With an `estimator`, an architecture step. A replayed route is still drawn, so drawing is timed too."""
     model, batch = bench.place(copy.deepcopy(supernet)), bench.batch(*BATCH)
-    call, choices = wrap(model), model.choices()
+    call, choices = wrap(model), model.gates()
     optimizer = torch.optim.Adam([c.logits for c in choices.values()], 1e-3, fused=True) if estimator else sgd(model)
     phase = ("architecture", estimator) if estimator else ("weights",)
 
@@ -101,7 +101,7 @@ def kernels(bench: Bench, create: Callable[[], Any]) -> Any:
 
 def candidates(bench: Bench, create: Callable[[], Any]) -> Any:
     supernet, wide = create(), create()
-    for name, choice in wide.choices().items():
+    for name, choice in wide.gates().items():
         copies = [copy.deepcopy(candidate) for _ in range(10) for candidate in choice.candidates]
         wide.set_submodule(name, router.Choice(copies, choice.costs * 10))
 
