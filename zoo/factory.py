@@ -124,7 +124,7 @@ def is_supernet(source: Source) -> bool:
 
 
 def _layout(source: Source, features_only: bool, options: dict[str, Any]) -> Layout | None:
-    """How a model that was saved from `make_elastic` is cut."""
+    """How a model that was saved from `make_elastic` is pruned."""
     if not source.config or source.config.elastic is None:
         return None
     with naming(source.label):
@@ -171,7 +171,7 @@ def _build(
     with naming(source.label):
         if layout is None:
             return build(source.architecture, classes, chans or config.in_chans, options, size, seed)
-        # The blocks are cut before they get their gates.
+        # The blocks are pruned before they get their gates.
         plain = {key: value for key, value in options.items() if key not in ("drop_rate", "per_sample")}
         reshape(model := build(source.architecture, classes, chans or config.in_chans, plain, size, seed), layout)
         if "drop_rate" in options:

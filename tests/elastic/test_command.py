@@ -63,14 +63,14 @@ def test_a_trained_model_ends_as_a_smaller_plain_one_within_its_budget(place, cu
     assert "whole" in (run / "report.html").read_text()
 
 
-@pytest.mark.parametrize(("step", "phase"), [(3, "whole"), (8, "search"), (14, "finetune")])
-def test_a_stopped_run_resumes_to_the_same_bytes(cut, jobs, step, phase):
-    flags, run = cut
-    stop = partial(before_step, step, _stop)
-    jobs.run(*flags, "--output", "run", patch=stop, code=128 + signal.SIGTERM)
+def test_a_run_that_is_stopped_in_each_phase_resumes_to_the_same_bytes(cut, jobs):
+    (flags, run), stopped_in = cut, []
+    for steps in (3, 5, 6):
+        stop = partial(before_step, steps, _stop)
+        jobs.run(*flags, "--resume", "--output", "run", patch=stop, code=128 + signal.SIGTERM)
+        stopped_in.append(rows(jobs.folder / "run")[-1]["phase"])
     jobs.run("--resume", "--output", "run", "--device", "cpu")
-    assert summary(jobs.folder / "run")["resumed_from_step"] >= step
-    assert rows(run)[step - 1]["phase"] == phase
+    assert stopped_in == ["whole", "search", "finetune"] and summary(jobs.folder / "run")["resumed_from_step"] >= 14
     assert weights(jobs.folder / "run") == weights(run)
 
 

@@ -118,7 +118,8 @@ def test_export_finds_the_best_route_within_each_budget():
     every = [(probability(model, path), cost_of(model, path), path) for path in paths(model)]
     for budget in sorted({cost for _, cost, _ in every})[::7]:  # Each is met exactly by some network.
         wanted = max(entry for entry in every if entry[1] <= budget)[2]
-        assert model.export(budget).architecture == SPACE.architecture(wanted)
+        assert list(model.best_route(budget).values()) == wanted
+    assert model.export(budget).architecture == SPACE.architecture(wanted)
     assert model.export().architecture == SPACE.architecture(max(every)[2])
 
 

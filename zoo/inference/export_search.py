@@ -65,8 +65,8 @@ def spread(supernet: Supernet) -> list[float]:
     """From the cheapest network to the best at any cost. No two give the same network."""
     low, high = supernet.cost_range()[0], _ceiling(supernet)
     found: dict[tuple[int, ...], float] = {}
-    for place in range(SPREAD):
-        target = _rounded_up(low + (high - low) * place / (SPREAD - 1))
+    for step in range(SPREAD):
+        target = _rounded_up(low + (high - low) * step / (SPREAD - 1))
         found.setdefault(tuple(_path(supernet, target)), target)
     return list(found.values())
 
@@ -191,6 +191,6 @@ def export_search(
     exports = list(seen.values())
     if (enough := _enough(exports)) is not exports[-1]:
         say(f"With these weights, a budget above that of {enough.folder} buys no accuracy beyond the noise.")
-    say(f"The front is in {folder / FRONT} and {report}")
+    say(f"The Pareto front is in {folder / FRONT} and {report}")
     say(f"The model to deploy is {folder / MODEL}. Those in {EXPORTS} only inherit the supernet's weights.")
     say(f"Fine-tune one with: {shlex.join(['zoo', 'train', '--model', str(folder / enough.folder)])}")

@@ -43,7 +43,7 @@ def pool_of(model: nn.Module) -> str | None:
 
 
 def _found_recipe(model: Any, elastic: dict[str, Any]) -> Recipe | None:
-    """For a network cut from a model that timm or torchvision built: the name that gives the same layers, if any."""
+    """For a network pruned from a model that timm or torchvision built: the name that gives the same layers, if any."""
     name, size = model.pretrained_cfg.get("architecture"), tuple(model.pretrained_cfg["input_size"][1:])
     by_timm = {name: from_timm.size_option(name, size)} if name and from_timm.is_timm_name(name) else {}
     for name, options in (by_timm or {name: {} for name in torchvision_names(like=model)}).items():

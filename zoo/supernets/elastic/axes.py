@@ -1,4 +1,4 @@
-"""A block's inner widths, or axes: which tensors each runs through, how to sort its channels, and how to cut it."""
+"""A block's inner widths, or axes: which tensors each runs through, how to sort its channels, and how to prune it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ _INPUTS, _OUTPUTS = ("in_channels", "in_features"), ("out_channels", "out_featur
 
 @dataclass
 class Axis:
-    """`size` channels inside a block, which are kept or cut in groups of `unit`, such as a head.
+    """`size` channels inside a block, which are kept or pruned in groups of `unit`, such as a head.
 
     `tensors` has the path of each tensor that they run through, the dimension, and how many times the axis repeats
     along it, as in a fused qkv. `attributes` has the paths of the numbers that shrink with the axis. `producer`,

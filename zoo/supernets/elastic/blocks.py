@@ -26,7 +26,7 @@ def candidate_widths(block: nn.Module, shares: Sequence[float]) -> list[Widths]:
 
 
 @torch.no_grad()
-def cut(block: nn.Module, widths: Widths) -> nn.Module:
+def pruned(block: nn.Module, widths: Widths) -> nn.Module:
     """A smaller copy of the block, of the same class. For a dropped block, a sequence of its shortcut's layers."""
     if widths is None:
         layers = OrderedDict((name, copy_of(getattr(block, name))) for name in shortcut_of(block) or ())
@@ -89,7 +89,7 @@ class Slice(nn.Module):
         return _run(shared, self.widths, x, keep_statistics=not shared.drawn)
 
     def extracted(self) -> nn.Module:
-        return cut(self.shared.block, self.widths)
+        return pruned(self.shared.block, self.widths)
 
     def extra_repr(self) -> str:
         """Such as "64", or "3h/512" for 3 heads and 512 hidden channels."""

@@ -87,7 +87,7 @@ class SelfAttention(nn.Module):
 
 
 def attention_of(block: nn.Module) -> str | None:
-    """The path of the block's attention, if its heads can be cut. Replaces torchvision's, in place."""
+    """The path of the block's attention, if its heads can be pruned. Replaces torchvision's, in place."""
     if not (rule := elastic_rule(block)) or not (path := rule.attention):
         return None
     if type(stock := getattr(block, path)) is nn.MultiheadAttention:

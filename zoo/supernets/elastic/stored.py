@@ -1,4 +1,4 @@
-"""The `elastic` entry of a saved model's config.json, which says how to cut the architecture that the config names."""
+"""The `elastic` entry of a saved model's config.json, which says how to prune the architecture that the config names."""
 
 from typing import Annotated, Any
 
@@ -6,7 +6,7 @@ from torch import nn
 
 from zoo.errors import InputError
 from zoo.supernets.elastic.axes import axes_of
-from zoo.supernets.elastic.blocks import ElasticBlock, Widths, cut
+from zoo.supernets.elastic.blocks import ElasticBlock, Widths, pruned
 from zoo.supernets.elastic.rules import elastic_rule, shortcut_of
 from zoo.supernets.elastic.supernet import MAX_CANDIDATES, Elastic
 from zoo.util.checks import short_repr
@@ -30,7 +30,7 @@ _RENAMED = {"latency_table": "costs", "target_ms": "target"}  # The keys of `sea
 
 
 class Layout(Schema):
-    """`widths` has the channels that each cut block keeps, or null for a dropped one. A supernet adds `search`."""
+    """`widths` has the channels that each pruned block keeps, or null for a dropped one. A supernet adds `search`."""
 
     widths: dict[str, _Widths]
     search: _Search | None = None
@@ -57,7 +57,7 @@ def layout_of(model: Any) -> dict[str, Any] | None:
 def _checked_block(model: nn.Module, name: str, candidates: list[Widths]) -> nn.Module:
     block = dict(model.named_modules()).get(name)
     if not name or block is None or not elastic_rule(block):
-        raise InputError(f"elastic names {short_repr(name)}, which is no block of this architecture that can be cut")
+        raise InputError(f"elastic names {short_repr(name)}, which is no block of this architecture that can be pruned")
     axes = axes_of(block)
     for widths in candidates:
         if widths is None and shortcut_of(block) is None:
@@ -76,9 +76,9 @@ def _checked_block(model: nn.Module, name: str, candidates: list[Widths]) -> nn.
 
 
 def reshape(model: Any, layout: Layout) -> None:
-    """Cuts a freshly built model's blocks, or makes them choices, so that the saved weights fit."""
+    """Prunes a freshly built model's blocks, or makes them choices, so that the saved weights fit."""
     for name, widths in layout.widths.items():
-        model.set_submodule(name, cut(_checked_block(model, name, [widths]), widths))
+        model.set_submodule(name, pruned(_checked_block(model, name, [widths]), widths))
     model.zoo_widths = dict(layout.widths)
     for name, candidates in layout.search.candidates.items() if layout.search else ():
         model.set_submodule(name, ElasticBlock(_checked_block(model, name, candidates), candidates))
