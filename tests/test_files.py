@@ -25,8 +25,8 @@ def saved(tmp_path):
     return lambda content: str(atomic_write(tmp_path / "mine.yaml", content))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
-def test_a_config_reads_in_any_unicode_encoding(saved, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_config_reads_with_or_without_a_byte_order_mark(saved, encoding):
     assert read_config(saved("data: café\r\nlr: 1e-3\r\n".encode(encoding))) == {"data": "café", "lr": 0.001}
 
 
@@ -39,7 +39,9 @@ def test_tabs_and_no_break_spaces_may_indent_and_stay_as_they_are_in_a_value(sav
 @pytest.mark.parametrize(
     ("read", "content", "message"),
     [
-        (read_config, "data: café".encode("cp1252"), r"cannot be decoded as text \(byte 9\); save it as UTF-8"),
+        (read_config, "data: café".encode("cp1252"), "save it as UTF-8"),
+        (read_config, "lr: 1".encode("utf-16"), "save it as UTF-8"),
+        (read_config, "lr: 1".encode("utf-16-le"), "save it as UTF-8"),
         (read_config, "lr: 1\nLR: 2", "lr is given twice, as 1 and as 2"),
         (read_config, "epochs: yes", "epochs must be a valid number, not True"),
         (read_config, "lr: .nan", "lr must be a finite number"),
@@ -64,7 +66,7 @@ def test_shard_labels_that_are_not_unicode_are_refused_and_not_merged(tmp_path):
             member = tarfile.TarInfo(name)
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
-    with pytest.raises(zoo.InputError, match=r"train\.tar:0\.cls cannot be decoded"):
+    with pytest.raises(zoo.InputError, match=r"train\.tar:0\.cls: .*UTF-8"):
         load_data(str(tmp_path / "train.tar"))
 
 

@@ -39,7 +39,7 @@ def test_each_row_gives_an_image_its_label_and_split(sheet):
     ("text", "encoding"),
     [
         (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
-        (lines("Class\tSet\tFile Name\n", "{1}\t{2}\t{0}\n"), "utf-16"),
+        (lines("Class\tSet\tFile Name\n", "{1}\t{2}\t{0}\n"), "utf-8"),
         (lines("My photos;;\n;;\nimage_path;Category;Subset\n", " {} ; {}\xa0;{}\n;;\n") + "Total;6;\nMay\n", "utf-8"),
         (lines(",id,filename,class id,labels,data set\n", '0,7,./{0},3,"{1}",{2}\n'), "utf-8"),
         (CLEAN.replace("/", "\\").replace("val\n", "Validation\n"), "utf-8"),
@@ -107,6 +107,7 @@ def test_skip_corrupt_passes_over_a_missing_image(sheet):
 @pytest.mark.parametrize(
     ("text", "encoding", "words"),
     [
+        (CLEAN, "utf-16", "save it as UTF-8"),
         (CLEAN, "cp1252", "save it as UTF-8"),
         (CLEAN.partition("\n")[2], "utf-8", "Begin it with: file,label"),
         (CLEAN.replace("split", "class"), "utf-8", "'label' and 'class' could each be the label"),

@@ -1,7 +1,9 @@
 """URLs and `hf-hub:` names, against a local server."""
 
 import hashlib
+import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -23,8 +25,7 @@ def name(request, server, saved):
 
 
 @pytest.fixture
-def url(server, saved, monkeypatch):
-    monkeypatch.setenv("ZOO_DOWNLOAD_TIMEOUT", "5")
+def url(server, saved):
     return server.publish(REPO, saved[1])
 
 
@@ -68,27 +69,24 @@ def test_a_wrong_answer_is_an_error_and_stays_out_of_the_cache(name, server, cac
     assert same_weights(zoo.create_model(name), saved[0])
 
 
-@pytest.mark.parametrize(("fault", "message"), [("cut", "cut off"), ("stall", "stalled"), ("busy", "HTTP 503")])
-def test_a_broken_transfer_is_retried_then_reported(url, server, cache, saved, monkeypatch, fault, message):
-    zoo.create_model(url, scratch=True)
-    if fault == "stall":
-        monkeypatch.setenv("ZOO_DOWNLOAD_TIMEOUT", "0.5")
-    server.faults[WEIGHTS] = [fault] * 4
-    with pytest.raises(zoo.InputError, match=f"{message}.*tried 3 times"):
-        zoo.create_model(url)
-    assert _only_the_config_is_cached(cache, server)
-    monkeypatch.setenv("ZOO_DOWNLOAD_TIMEOUT", "2")  # So that a pause of this process is not taken for a stall.
-    assert same_weights(zoo.create_model(url), saved[0]) and server.gets[WEIGHTS] == 5
+def test_a_transfer_that_keeps_failing_is_reported_and_leaves_nothing(url, server, cache, saved, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.file_download.time", SimpleNamespace(sleep=lambda _: None, time=time.time))
+    for faults, words in ((["cut"] * 9, "cannot download"), (["busy"], "HTTP 503")):
+        server.faults[WEIGHTS] = faults
+        with pytest.raises(zoo.InputError, match=words):
+            zoo.create_model(url)
+        assert _only_the_config_is_cached(cache, server)
+    assert same_weights(zoo.create_model(url), saved[0])
 
 
 @pytest.mark.parametrize("fault", ["cut", "stall"])
-def test_a_broken_transfer_from_the_hub_is_retried(url, server, saved, monkeypatch, fault):
+def test_a_broken_transfer_is_retried(name, server, saved, monkeypatch, fault):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
     server.faults[WEIGHTS] = [fault]
     if fault == "cut" and older("huggingface_hub", "2"):  # These clients may leave the second try to the user.
         with suppress(download.DownloadError):
-            zoo.create_model("hf-hub:lab/net")
-    assert same_weights(zoo.create_model("hf-hub:lab/net"), saved[0]) and server.gets[WEIGHTS] >= 2
+            zoo.create_model(name)
+    assert same_weights(zoo.create_model(name), saved[0]) and server.gets[WEIGHTS] >= 2
 
 
 def test_a_cut_off_file_with_no_length_and_no_hash_is_not_cached(url, server, cache, saved):
@@ -119,7 +117,8 @@ def test_a_cached_file_that_was_damaged_is_fetched_again(url, server, cache, sav
     assert same_weights(zoo.create_model(url), saved[0]) and server.gets[WEIGHTS] == 2
 
 
-def test_a_slow_download_shows_progress_and_appears_only_when_whole(url, server, cache, capsys):
+def test_a_slow_download_shows_progress_and_appears_only_when_whole(url, server, cache, capsys, monkeypatch):
+    monkeypatch.setenv("TQDM_POSITION", "-1")  # The bar then shows without a terminal.
     server.faults[WEIGHTS], seen = ["slow"], []
     path = download.fetch(server.url + WEIGHTS, check=lambda _: seen.extend(cache.rglob("*.safetensors")))
     assert seen == [] and path.read_bytes() == server.files[WEIGHTS]

@@ -11,7 +11,7 @@ import zoo
 from tests.models.helpers import edit, same_weights, stir, tiny
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("save", [zoo.save_model, zoo.save_proxylessnas])
 def test_a_config_with_a_byte_order_mark_crlf_and_extra_keys_loads(tmp_path, save, encoding):
     model = tiny()

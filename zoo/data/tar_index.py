@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 from zoo.data.cache import cache_folder
 from zoo.data.decode import is_image_name
 from zoo.data.listing import is_hidden
-from zoo.errors import InputError
+from zoo.errors import InputError, naming
 from zoo.util.files import atomic_write
 from zoo.util.text import decode
 
@@ -49,7 +49,6 @@ def index_shard(path: str) -> tuple[list[Entry], bool]:
 def _scan(path: str) -> tuple[list[Entry], bool]:
     images: dict[str, tuple[str, int, int]] = {}
     labels: dict[str, str] = {}
-    undecodable: dict[str, str] = {}
     with open(path, "rb") as file:
         members, intact = _members(file, path)
         for name, offset, size in members:
@@ -64,14 +63,10 @@ def _scan(path: str) -> tuple[list[Entry], bool]:
                     images[key] = (name, offset, size)
             elif extension in ("cls", "cls.txt", "json") and size <= MAX_LABEL_BYTES:
                 file.seek(offset)
-                try:
-                    label = _label(decode(file.read(size)).strip(), extension)
-                except UnicodeDecodeError:
-                    label, undecodable[key] = None, name
+                with naming(f"{path}:{name}"):
+                    label = _label(file.read(size), extension)
                 if label is not None and (extension != "json" or key not in labels):
                     labels[key] = label
-    for key in sorted(undecodable.keys() & images.keys() - labels.keys()):
-        raise InputError(f"the label {path}:{undecodable[key]} cannot be decoded as text. Write labels as UTF-8.")
     entries = [Entry(*image, labels.get(key)) for key, image in images.items()]
     return [entry for entry in entries if intact or entry.label is not None], intact
 
@@ -101,11 +96,11 @@ def _members(file: IO[bytes], path: str) -> tuple[list[tuple[str, int, int]], bo
         return members, False
 
 
-def _label(text: str, extension: str) -> str | None:
+def _label(content: bytes, extension: str) -> str | None:
     if extension != "json":
-        return text or None
+        return decode(content).strip() or None
     try:
-        record = json.loads(text)
+        record = json.loads(decode(content))
     except (ValueError, RecursionError):
         return None
     label = record.get("label", record.get("cls")) if isinstance(record, dict) else None

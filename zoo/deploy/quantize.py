@@ -15,9 +15,9 @@ import onnx
 import torch
 from torch import Tensor
 
+from zoo.costs.onnx_export import exporting
 from zoo.deploy.metadata import with_metadata
 from zoo.deploy.runtime import OnnxModel
-from zoo.latency.onnx_export import exporting
 
 Batches = Callable[[], Iterable[tuple[Tensor, Tensor]]]  # Gives the same images and labels on each call.
 GOOD_ENOUGH = 0.01  # A loss of validation accuracy at which no more layers are kept in float.

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from zoo.costs.onnx_export import open_session
 from zoo.deploy.metadata import read_metadata
 from zoo.errors import InputError, naming
-from zoo.latency.onnx_export import open_session
 from zoo.util.checks import one_line
 
 _MAX_BYTES = 2 << 30  # The most that a protocol buffer holds.

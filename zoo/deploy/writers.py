@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from zoo.costs.measuring import private_randomness, random_batch
+from zoo.costs.onnx_export import exporting, free_batch, open_session, own_onnx, traced_onnx
 from zoo.data.augment import Framing
 from zoo.deploy.metadata import VERSION, Metadata, with_metadata
 from zoo.errors import InputError
-from zoo.latency.measuring import private_randomness, random_batch
-from zoo.latency.onnx_export import exporting, free_batch, open_session, own_onnx, traceable, traced_onnx
 from zoo.models.macs import count_macs
 from zoo.models.searchable import Searchable
 from zoo.util.checks import one_line
@@ -144,7 +144,7 @@ def write_exported(network: nn.Module, input_shape: Sequence[int], path: str | o
     with private_randomness(), torch.autocast("cpu", enabled=False), exporting(network, "an exported program"):
         network, cases = _prepare(network, input_shape)
         example = random_batch(_TRACED_BATCH, input_shape)
-        program = torch.export.export(traceable(network, [example]), (example,), dynamic_shapes=free_batch())
+        program = torch.export.export(network, (example,), dynamic_shapes=free_batch())
         for node in program.graph.nodes:  # They hold this machine's paths.
             node.meta.pop("stack_trace", None)
         torch.export.save(program, saved)

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import router
+from zoo.costs.measuring import inputs_for, private_randomness, random_batch, step_for
+from zoo.costs.onnx_export import open_session
+from zoo.costs.setups import Setup
+from zoo.costs.timing import Chain, interleave, summarise
 from zoo.deploy.runtime import OnnxModel
 from zoo.inference.evaluate import VERSION, Selection, Warn, evaluate, scored_on
 from zoo.inference.saved import Saved
-from zoo.latency.measuring import inputs_for, private_randomness, random_batch, step_for
-from zoo.latency.onnx_export import open_session
-from zoo.latency.setups import Setup
-from zoo.latency.timing import Chain, interleave, summarise
 from zoo.models.macs import count_macs
 from zoo.training.world import World
 from zoo.util.console import printable
@@ -21,7 +21,7 @@ SECONDS = 3.0
 
 
 def _chain(place: int, model: Any, runtime: str) -> Chain:
-    batch, setup = random_batch(1, model.pretrained_cfg["input_size"]), Setup(runtime=runtime)  # type: ignore[arg-type]
+    batch, setup = random_batch(1, model.pretrained_cfg["input_size"]), Setup(runtime=runtime)
     if isinstance(model, OnnxModel):
         run = functools.partial(open_session(model.content, setup.threads).run, None)
         return {model.input_name: batch.numpy()}, [(place, run)]

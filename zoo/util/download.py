@@ -1,29 +1,22 @@
 """Downloads into torch's hub cache. A file appears there whole and checked, or not at all."""
 
 import hashlib
-import http.client
+import io
 import os
 import re
-import time
-import urllib.error
 import urllib.parse
-import urllib.request
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import torch.hub
 from filelock import FileLock
-from tqdm import tqdm
+from huggingface_hub.file_download import http_get
 
 from zoo.errors import InputError
 from zoo.util.checks import one_line
-from zoo.util.console import printable
 from zoo.util.files import draft_in, publish
 
-ATTEMPTS = 3
-FIRST_PAUSE_S = 1.0
-TIMEOUT_S = 15.0
 MAX_BYTES = 16 << 30
 HTML_PROBLEM = "the server sent an HTML page; use a link to the raw file, or sign in to the proxy"
 _CHUNK = 1 << 20
@@ -35,10 +28,6 @@ class DownloadError(InputError):
 
 class NoSuchFile(DownloadError):
     """The server has no such file or, offline, the cache has none."""
-
-
-class _Transient(Exception):
-    """A failure that another attempt may not have."""
 
 
 def is_url(name: object) -> bool:
@@ -77,65 +66,32 @@ def cache_path(url: str, expected_hash: str | None = None, cache_dir: str | Path
     return Path(cache_dir or Path(torch.hub.get_dir(), "dynamic-zoo")).expanduser() / f"{key}-{name}"
 
 
-def _timeout() -> float:
-    text = os.environ.get("ZOO_DOWNLOAD_TIMEOUT") or str(TIMEOUT_S)
-    if not re.fullmatch(r"\d{1,6}(\.\d*)?", text) or not float(text):
-        raise InputError(f"ZOO_DOWNLOAD_TIMEOUT must be a number of seconds above 0, not {text!r}")
-    return float(text)
+class _Draft(io.BufferedWriter):
+    """Stops a transfer as soon as it is known to be wrong."""
 
+    limit = received = 0
 
-def _copy(response: http.client.HTTPResponse, file: BinaryIO, label: str, max_bytes: int) -> None:
-    total = response.length
-    too_large = DownloadError(f"it is larger than the limit of {max_bytes:,} bytes")
-    if total is not None and total > max_bytes:
-        raise too_large
-    with tqdm(desc=printable(label), total=total, unit="B", unit_scale=True, delay=0.5) as bar:
-        while chunk := response.read1(_CHUNK):
-            if not file.tell() and is_html(chunk):
-                raise DownloadError(HTML_PROBLEM)
-            if file.tell() + len(chunk) > max_bytes:
-                raise too_large
-            try:
-                file.write(chunk)
-            except OSError as error:
-                raise DownloadError(f"cannot write {file.name}: {error.strerror}") from error
-            bar.update(len(chunk))
-    if total is not None and file.tell() < total:
-        raise _Transient(f"the body was cut off after {file.tell():,} of {total:,} bytes")
-
-
-def _attempt(url: str, part: Path, max_bytes: int) -> None:
-    timeout = _timeout()
-    address = urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
-    request = urllib.request.Request(address, headers={"User-Agent": "dynamic-zoo"})
-    with part.open("wb") as file:
-        try:
-            with urllib.request.urlopen(request, timeout=timeout) as response:
-                _copy(response, file, part.stem.partition("-")[2], max_bytes)
-        except urllib.error.HTTPError as error:
-            error.close()
-            refusal = NoSuchFile if error.code == 404 else DownloadError
-            kind = _Transient if error.code >= 500 or error.code in (408, 429) else refusal
-            raise kind(f"the server answered HTTP {error.code} {error.reason}") from error
-        except (http.client.InvalidURL, UnicodeError) as error:
-            raise DownloadError(f"it is not a valid URL: {one_line(error)}") from error
-        except http.client.IncompleteRead as error:
-            raise _Transient("the body was cut off") from error
-        except (OSError, http.client.HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            if isinstance(reason, TimeoutError):
-                reason = f"it stalled, and timed out after {timeout:g} s (ZOO_DOWNLOAD_TIMEOUT sets that)"
-            raise _Transient(reason) from error
+    def write(self, chunk: Any) -> int:
+        if not self.tell() and is_html(chunk):
+            raise DownloadError(HTML_PROBLEM)
+        self.received += len(chunk)
+        if self.received > self.limit:
+            raise DownloadError(f"it is larger than the limit of {self.limit:,} bytes")
+        return super().write(chunk)
 
 
 def _download(url: str, part: Path, max_bytes: int) -> None:
-    for attempt in range(ATTEMPTS):
+    """The hub's client shows progress, and resumes a transfer that is cut or stalls. It sends no token here."""
+    with _Draft(io.FileIO(part, "w")) as file:
+        file.limit = max_bytes
         try:
-            return _attempt(url, part, max_bytes)
-        except _Transient as error:
-            if attempt + 1 == ATTEMPTS:
-                raise DownloadError(f"{error}; tried {ATTEMPTS} times") from error
-            time.sleep(FIRST_PAUSE_S * 2**attempt)
+            http_get(url, file, displayed_filename=part.stem.partition("-")[2])
+        except DownloadError:
+            raise
+        except Exception as error:  # Those of whichever HTTP library the client uses.
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            kind = NoSuchFile if status == 404 else DownloadError
+            raise kind(f"the server answered HTTP {status}" if status else one_line(error)) from error
 
 
 def fetch(

@@ -45,7 +45,7 @@ def heading(cell: str) -> str:
 
 def parse_sheet(text: str, is_header: Callable[[list[str]], bool]) -> Sheet | None:
     """The table under the first line whose headings `is_header` accepts. None if there is no such line."""
-    lines = io.StringIO(text.rstrip("\x1a").replace("\0", "\ufffd"), newline=None)
+    lines = io.StringIO(text.rstrip("\x1a"), newline=None)
     for number, line in enumerate(islice(lines, MAX_TITLE_ROWS), 1):  # So that a title's stray quote swallows nothing.
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,22 +18,23 @@ MAX_ALIASES = 24
 T = TypeVar("T")
 
 
-def decode(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. `errors` is as in `bytes.decode`."""
-    return data.decode(json.detect_encoding(data), errors)
+def decode(data: bytes) -> str:
+    """UTF-8, with or without a byte-order mark."""
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := data.decode("utf-8-sig")):
+            return text
+    raise InputError("it cannot be decoded as text; save it as UTF-8")
 
 
-def read_text(path: str | os.PathLike[str], limit: int = MAX_BYTES, errors: str = "strict") -> str:
+def read_text(path: str | os.PathLike[str], limit: int = MAX_BYTES) -> str:
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(limit + 1)
-        if len(data) > limit:
-            raise InputError(f"it is larger than the limit of {limit >> 20} MiB")
-        return decode(data, errors)
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"it cannot be decoded as text (byte {error.start}); save it as UTF-8") from None
+    if len(data) > limit:
+        raise InputError(f"it is larger than the limit of {limit >> 20} MiB")
+    return decode(data)
 
 
 def unique_keys(pairs: Iterable[tuple[Any, T]]) -> dict[Any, T]:
