@@ -127,6 +127,7 @@ KAGGLE = {
         "part_{p}/I{n}.jpg",
         "part_0/{n}.jpg",
     ),
+    "ids as floats": ("train.csv", "id,label", "{n}.0,{k}", "train/{n}.jpg", "test/{n}.jpg"),
     "lost zeros": ("labels.csv", "id,label", "{n},{k}", "{n:05}.jpg", "x{n}.jpg"),
     "ids with dots": ("labels/a.csv", "id,label", "1.2.{n},{k}", "images/1.2.{n}.png", "masks/1.2.{i}.png"),
     "another's paths": ("train.csv", "path,label", "C:\\me\\img\\{n}.jpg,{k}", "img/{n}.jpg", "old/{i}.jpg"),
@@ -162,6 +163,7 @@ def test_each_split_may_have_its_own_table(tmp_path):
     ("name", "header", "row", "inner"),
     [
         ("_classes.csv", "filename, cat, dog, frog", "{n}.jpg, {hot}", ""),
+        ("_classes.csv", "cat,dog,frog,filename,remarks", "{hot},{n}.jpg,seen", ""),
         ("metadata.csv", "file_name,text,label", "part{p}/{n}.jpg,a photo,{k}", "part{p}/"),
         ("metadata.csv", "file_name,label", "site{p}/{n}.jpg,{k}", "site{p}/"),
         ("metadata.csv", "file_name,text", "{k}/{n}.jpg,a photo", "{k}/"),

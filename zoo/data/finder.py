@@ -28,7 +28,11 @@ def by_path(root: str, cell: str) -> str | None:
 
 
 def _parts(cell: str) -> list[str]:
-    return [part for part in canonical(trim(cell)).replace("\\", "/").split("/") if part not in ("", ".", "..")] or [""]
+    return [
+        part
+        for part in unicodedata.normalize("NFC", trim(cell)).replace("\\", "/").split("/")
+        if part not in ("", ".", "..")
+    ] or [""]
 
 
 class Finder:
@@ -52,7 +56,7 @@ class Finder:
     def _matches(self, cell: str) -> list[str]:
         """The images of that name whose folders end most like the cell's."""
         *folders, base = _parts(cell)
-        names = self._index.get(base, [])
+        names = self._index.get(base) or self._index.get(base.removesuffix(".0"), [])  # pandas writes 7 as 7.0
         if not folders:
             return names
         shared = [sum(takewhile(bool, map(operator.eq, folders[::-1], _parts(name)[-2::-1]))) for name in names]

@@ -1,6 +1,7 @@
 """What the name of a folder or a table says: which split it is, or that it is no class."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 _WORDS = {"train": "train(ing|val)?", "val": "val(id(ation)?)?", "test": "test(ing)?"}
@@ -19,6 +20,7 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+@lru_cache(4096)
 def parse(name: str) -> Named:
     splits, rest = set(), []
     for word in _words(name):

@@ -5,7 +5,9 @@ import os
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 from zoo.data.split_names import parse
 from zoo.errors import InputError, naming
@@ -37,7 +39,6 @@ _HEADINGS = {
     ),
     "split": ("splits?|subset|partition", "(data)?set|usage|phase"),
 }
-_BITS = {"0": False, "0.0": False, "false": False, "": False, "1": True, "1.0": True, "true": True}
 
 
 class NoLabels(InputError):
@@ -48,14 +49,23 @@ def cell(cells: Sequence[str], column: int | None) -> str:
     return cells[column] if column is not None and column < len(cells) else ""
 
 
+@lru_cache(4096)
+def _bit(text: str) -> bool | None:
+    with suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(clean(text).replace(",", ".") or 0))
+    return {"false": False, "true": True}.get(clean(text))
+
+
+@lru_cache(4096)
 def split_in(text: str) -> str | None:
     split, rest = parse(word := clean(text))
     return "val" if word == "dev" else None if rest else split
 
 
+@lru_cache(4096)
 def label_text(text: str) -> str:
     """Labels are text: 1, 1.0 and 1,000 are three classes."""
-    return unicodedata.normalize("NFC", " ".join(trim(text).split()))
+    return unicodedata.normalize("NFC", " ".join(trim(text.replace("\0", "")).split()))
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,7 @@ class Table:
     def label(self, cells: Sequence[str]) -> str:
         if not self.one_hot:
             return label_text(cell(cells, self.labels[0]))
-        bits = {label_text(self.sheet.titles[at]): _BITS.get(clean(cell(cells, at))) for at in self.labels}
+        bits = {label_text(self.sheet.titles[at]): _bit(cell(cells, at)) for at in self.labels}
         if odd := [name for name, bit in bits.items() if bit is None]:
             raise InputError(f"the column {odd[0]!r} must hold 0 or 1")
         if len(names := [name for name, bit in bits.items() if bit]) > 1:
@@ -95,7 +105,7 @@ def _column(sheet: Sheet, role: str) -> int | None:
 
 def _from_json_lines(text: str) -> Sheet:
     records = {}
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if line.strip():
             with naming(f"row {number}"):
                 records[number] = parse_json(line)
@@ -127,20 +137,26 @@ def read_table(path: str) -> Table:
     advice = "Begin it with: file,label"
     if (sheet := _sheet(path)) is None or not _columns(sheet.header, "file"):
         raise NoLabels(f"it has no header with a file column and a label column. {advice}")
-    if os.path.basename(path) == ONE_HOT_NAME:  # Its classes may have any name, such as "label".
-        return Table(sheet, 0, [at for at, text in enumerate(sheet.titles) if at and trim(text)], None, one_hot=True)
-    file, label, split = (_column(sheet, role) for role in _HEADINGS)
+    file = (
+        _columns(sheet.header, "file")[0]
+        if (is_roboflow := os.path.basename(path) == ONE_HOT_NAME)
+        else _column(sheet, "file")
+    )
     assert file is not None
 
     def values(column: int) -> set[str]:
         return {cell(cells, column) for _, cells in sheet.rows if cell(cells, file) != sheet.titles[file]}
 
+    if is_roboflow:  # Its classes may have any name, such as "label". A column with no 1 is none.
+        columns = [at for at in range(len(sheet.titles)) if at != file and any(map(_bit, values(at)))]
+        return Table(sheet, file, columns or [file], None, one_hot=True)
+    label, split = _column(sheet, "label"), _column(sheet, "split")
     if split is not None and "split" not in sheet.header[split] and not any(map(split_in, values(split))):
         split = None  # Such a column may say which hospital or camera an image is from.
     if label is not None:
         return Table(sheet, file, [label], split)
     rest = [at for at, text in enumerate(sheet.header) if text and "unnamed" not in text and at not in (file, split)]
-    if len(rest) > 1 and all(clean(value) in _BITS for at in rest for value in values(at)):
+    if len(rest) > 1 and all(_bit(value) is not None for at in rest for value in values(at)):
         return Table(sheet, file, rest, split, one_hot=True, guessed=True)
     is_class = len(rest) == 1 and not re.search("text|caption|prompt|url|height|width|size|date", sheet.header[rest[0]])
     if is_class and len(values(rest[0])) <= max(2, 0.9 * len(sheet.rows)):
