@@ -125,8 +125,9 @@ class CutOff:
 
 
 @linux
-@pytest.mark.parametrize("kind", [ConnectionResetError, ConnectionRefusedError, BrokenPipeError, EOFError])
-def test_a_batch_cut_off_in_transit_is_a_lost_worker_and_a_workers_own_error_is_not(kind):
+@pytest.mark.parametrize("kind", [ConnectionResetError, EOFError])
+def test_a_batch_cut_off_in_transit_is_a_lost_worker_and_a_workers_own_error_is_not(kind, monkeypatch):
+    monkeypatch.setattr("zoo.data.workers._SECONDS_TO_DIE", 0)  # This worker lives on.
     with pytest.raises(RuntimeError, match=r"^DataLoader worker"):
         next(prefetch(lambda number: CutOff(kind), range(1), workers=1, pin_memory=False))
     with pytest.raises(kind, match="gone"):

@@ -4,6 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,29 +15,37 @@ from zoo.data.stores import MemoryStore, Store
 SEEN = np.dtype([("size", "<i8"), ("digest", "<u8"), ("trained", "?")])
 _GLANCE = 4096  # Bytes from the middle of a file. Uncompressed images all have one size, but mostly differ there.
 _READERS, _CHUNK = 8, 512  # On a network disk, opening a file is mostly waiting.
+_KNOWN: WeakKeyDictionary[Store, np.ndarray] = WeakKeyDictionary()  # Digests: of each whole image, and at a glance.
 
 
-def _digest(store: Store, index: int, glance: bool) -> int:
-    """0 for an image that cannot be read, which is nothing's copy."""
+def _content(store: Store, index: int, glance: bool) -> bytes:
+    if isinstance(store, MemoryStore):
+        return store.pixels[index].tobytes()
     try:
-        if isinstance(store, MemoryStore):
-            content = store.pixels[index].tobytes()
-        else:
-            with store.open(index) as file:
-                if glance:
-                    file.seek(max(0, int(store.sizes[index]) - _GLANCE) // 2)
-                content = file.read(_GLANCE if glance else -1)
+        with store.open(index) as file:
+            if not glance:
+                return file.read()
+            file.seek((int(store.sizes[index]) - _GLANCE) // 2)
+            return file.read(_GLANCE)
     except (OSError, ValueError):
-        return 0
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little") if content else 0
+        return b""
 
 
 def _digests(store: Store, indices: np.ndarray, glance: bool = False) -> np.ndarray:
-    def some(start: int) -> list[int]:
-        return [_digest(store, index, glance) for index in indices[start : start + _CHUNK].tolist()]
+    """0 for an image that cannot be read, which is nothing's copy. No image is hashed twice in the same way."""
+    known = _KNOWN.setdefault(store, np.zeros((2, len(store.labels)), np.uint64))
+    ways = ((store.sizes[indices] > _GLANCE) & (glance and not isinstance(store, MemoryStore))).astype(int)
+    lacking = np.flatnonzero(known[ways, indices] == 0)
+
+    def fill(start: int) -> None:
+        chunk = lacking[start : start + _CHUNK]
+        for way, index in zip(ways[chunk].tolist(), indices[chunk].tolist(), strict=True):
+            if content := _content(store, index, bool(way)):
+                known[way, index] = int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
     with ThreadPoolExecutor(1 if isinstance(store, MemoryStore) else _READERS) as pool:
-        return np.array([each for chunk in pool.map(some, range(0, len(indices), _CHUNK)) for each in chunk], np.uint64)
+        list(pool.map(fill, range(0, len(lacking), _CHUNK)))
+    return known[ways, indices]
 
 
 def twins(first: Sequence[Split], second: Sequence[Split]) -> list[np.ndarray]:
