@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -88,6 +87,9 @@ class Settings:
     balance_classes: bool = _data(False, "draw every class equally often, and select by balanced accuracy")
     workers: Whole | None = _data(None, "loading processes for each rank", (0, 256), rare=True)
     crop: bool = _data(True, "train without random crops", rare=True)
+    shift: Whole | None = _data(
+        None, "move small images up to so many pixels, mirroring their edges [4 of 32, with black]", (0, 32), rare=True
+    )
     flip: bool | None = _data(None, "flip images at random [all but digits]", rare=True)
     rand_augment: Name | None = _data(None, "timm's RandAugment, such as rand-m9-mstd0.5", metavar="TEXT", rare=True)
     mixup: Number = _data(0.0, "mixup's alpha", (0, 100), rare=True)
@@ -105,10 +107,11 @@ class Settings:
     tensorboard: bool = _run(False, "also write TensorBoard events", rare=True)
 
     epochs: Number = _train(10.0, "epochs of training; in a search, of the supernet")
+    minutes: Number | None = _train(None, "fit the whole job into this time", _POSITIVE)
     batch_size: Whole = _train(128, "images in one optimizer step, over all ranks", _COUNT)
     accumulate: Whole = _train(1, "micro-batches that each batch is split into", _COUNT)
     route_per_micro_batch: bool = _train(False, "draw a route for each micro-batch, not each step", rare=True)
-    optimizer: Name = _train("adamw", "any of timm's, such as nesterov")
+    optimizer: Name = _train("adamw", "conv-muon, or any of timm's [conv-muon for a ConvNet from scratch; else adamw]")
     lr: Number = _train(None, "the peak learning rate [by optimizer and model]", _POSITIVE)
     momentum: Number = _train(0.9, "for optimizers that have one", _SHARE, rare=True)
     weight_decay: Number = _train(None, "weight decay [by optimizer]", (0, 100), rare=True)
@@ -132,7 +135,6 @@ class Settings:
     runtime: Literal["torch", "onnxruntime"] | None = _search(None, "what to time in [onnxruntime on the CPU]")
     target_ms: Number | None = _search(None, "the latency budget; a trained model is pruned to it", _POSITIVE)
     target_macs: Number | None = _search(None, "a budget in millions of MACs instead", _POSITIVE)
-    minutes: Number | None = _search(None, "fit the whole job into this time", _POSITIVE)
     estimator: Estimator = _search(None, "compare, full, two-path, reinforce, gumbel, evolution or random [compare]")
     prior: bool | None = _search(None, "favour larger candidates where the data does not decide", rare=True)
     share_weights: bool | None = _search(None, "make candidates slices of one block [with compare]", rare=True)
@@ -145,7 +147,7 @@ class Settings:
     arch_every: Whole = _search(None, "weight steps for each architecture step [5, or fewer]", _COUNT, rare=True)
     population: Whole = _search(16, "networks in each generation of evolution", (2, 10**4), rare=True)
     generations: Whole = _search(6, "generations of evolution", (1, 10**4), rare=True)
-    finetune_epochs: Number = _search(None, "epochs of fine-tuning the network found [8]")
+    finetune_epochs: Number = _search(None, "epochs of fine-tuning the network found [8; by the data with auto]")
     finetune_lr: Number = _search(None, "the learning rate of fine-tuning [by --lr]", _POSITIVE, rare=True)
 
     given: frozenset[str] = frozenset()  # The settings that the user gave. By default, the constructor's keywords.
@@ -219,6 +221,3 @@ def check(given: Mapping[Any, Any], as_flags: bool = False) -> dict[str, Any]:
     if {"target_ms", "target_macs"} <= settings.given:
         raise InputError("give one budget: --target-ms or --target-macs")
     return {name: getattr(settings, name) for name in values if name in settings.given}
-
-
-OPTIONS = {name: SimpleNamespace(default=field.default, **details(field)) for name, field in FIELDS.items()}

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from tests.data.files import make_folder, make_shard, numbers, read_all, take
 from zoo.data import Augment, eval_batches, load_data, train_batches
+from zoo.data.augment import shift
 from zoo.errors import InputError
 
 PLAIN = Augment(crop=False, flip=False)
@@ -148,3 +149,9 @@ def test_a_mistyped_rand_augment_is_refused_at_once(config):
 def test_impossible_batches_are_refused_before_the_first_is_asked_for(sample, options):
     with pytest.raises(InputError, match=r"--batch-size|workers"):
         train_batches(sample, sample.train, seed=0, **options)
+
+
+def test_a_given_shift_moves_that_far_and_mirrors_the_edges():
+    pixels, corner = np.arange(1, 17, dtype=np.uint8).reshape(1, 4, 4, 1), np.zeros((1, 2))
+    assert shift(pixels, corner, 1)[0, :2, :, 0].tolist() == [[6, 5, 6, 7], [2, 1, 2, 3]]
+    assert np.array_equal(shift(pixels, corner, 0), pixels) and shift(pixels, corner, 32)[0, 0, 0] == 16

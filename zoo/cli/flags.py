@@ -15,8 +15,8 @@ _TRAINED = "a run's folder, a saved model, an ONNX file, or a name with --pretra
 def _add_settings(parser: ArgumentParser, everything: bool) -> None:
     group = functools.cache(parser.add_argument_group)
     for name, field in FIELDS.items():
-        text = f"{field.description}: {', '.join(choices(field))}" if choices(field) else field.description
-        text = f"{text} [{field.default}]" if field.default and field.default is not True else text
+        text = str(field.description) + f": {', '.join(choices(field))}" * bool(choices(field))
+        text = f"{text} [{field.default}]" if field.default and field.default is not True and text[-1] != "]" else text
         text = argparse.SUPPRESS if details(field).get("rare") and not everything else text
         add = functools.partial(group(details(field)["group"]).add_argument, default=argparse.SUPPRESS, dest=name)
         if kind(field) is bool:

@@ -23,11 +23,15 @@ _RAND_AUGMENT = re.compile(r"rand(-((m|mmax)\d+|n\d{1,2}|inc[01]|(mstd|p)\d+(\.\
 
 @dataclass(frozen=True)
 class Augment:
-    """`flip=None` leaves it to the data set: digits are not flipped. `rand_augment` is timm's config string."""
+    """`flip=None` leaves it to the data set: digits are not flipped. `rand_augment` is timm's config string.
+
+    `shift` is the most pixels that a small image moves, with its edges mirrored. None is `max_shift`, with black.
+    """
 
     crop: bool = True
     flip: bool | None = None
     rand_augment: str | None = None
+    shift: int | None = None
 
     def __post_init__(self) -> None:
         if self.rand_augment is not None and not _is_rand_augment(self.rand_augment):
@@ -76,11 +80,11 @@ def max_shift(size: int) -> int:
     return size // 8 if size >= 32 else size // 14
 
 
-def shift(pixels: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """Moves each NHWC image by its own pair of uniform draws, filling with black."""
+def shift(pixels: np.ndarray, draws: np.ndarray, most: int | None = None) -> np.ndarray:
+    """Moves each NHWC image by its own pair of uniform draws. `most` is as `Augment.shift`."""
     count, size = pixels.shape[:2]
-    pad = max_shift(size)
-    padded = np.pad(pixels, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
+    pad = max_shift(size) if most is None else min(most, size - 1)
+    padded = np.pad(pixels, ((0, 0), (pad, pad), (pad, pad), (0, 0)), "constant" if most is None else "reflect")
     top, left = (draws * (2 * pad + 1)).astype(np.int64).T
     windows = sliding_window_view(padded, pixels.shape[1:], axis=(1, 2, 3))
     return windows[np.arange(count), top, left, 0]

@@ -195,7 +195,7 @@ class _Training:
         # Drawn for the global batch, so that an image's numbers do not depend on which rank has it.
         draws = self._generator("batch", step).random((self.batch_size, 4))[self.share]
         if augment.crop and data.image_size <= SMALL:
-            pixels = shift(pixels, draws[:, :2])
+            pixels = shift(pixels, draws[:, :2], augment.shift)
         if data.flip if augment.flip is None else augment.flip:
             flipped = draws[:, 2] < 0.5
             pixels[flipped] = pixels[flipped].take(np.arange(data.image_size)[::-1], axis=2)

@@ -117,6 +117,3 @@ class Roster:
                 indices[indices < 0] = np.resize(left, len(indices) - len(left))
             splits[name] = Split(name, _stores(source)[home], indices[indices >= 0])
         return source, splits
-
-    def restored(self, data: Data, seed: int) -> Data | None:
-        return None

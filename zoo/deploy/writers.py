@@ -17,7 +17,7 @@ from zoo.data.augment import Framing
 from zoo.deploy.metadata import VERSION, Metadata, with_metadata
 from zoo.errors import InputError
 from zoo.models.macs import count_macs
-from zoo.models.searchable import Searchable
+from zoo.supernets import Supernet
 from zoo.util.checks import one_line
 from zoo.util.files import atomic_write
 from zoo.util.schema import validate
@@ -31,7 +31,7 @@ _Cases = list[tuple[Tensor, Tensor]]
 
 def _prepare(network: nn.Module, input_shape: Sequence[int]) -> tuple[nn.Module, _Cases]:
     """A copy to export, and inputs with what it gives for them."""
-    if isinstance(network, Searchable):
+    if isinstance(network, Supernet):
         raise InputError("a supernet is many networks; write the one that its export() gives")
     batches = [random_batch(size, input_shape) for size in _CHECKED_BATCHES]
     network = copy.deepcopy(network).cpu().float().eval().requires_grad_(False)

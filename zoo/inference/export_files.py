@@ -21,10 +21,6 @@ from zoo.util.files import atomic_write, check_writable, writing
 ONNX, INT8, PROGRAM = SUFFIXES = ".onnx", ".int8.onnx", ".pt2"
 
 
-def check_packages(suffixes: Sequence[str]) -> None:
-    return None
-
-
 def write_files(saved: Saved, paths: Mapping[str, Path], flags: dict[str, Any], force: bool = False) -> None:
     """`paths` has a path for each suffix that is wanted. `flags` are checked settings: data and skip_corrupt."""
     model, shape = saved.model, saved.model.pretrained_cfg["input_size"]

@@ -10,20 +10,18 @@ import torch
 
 from zoo.data import Data, Split
 from zoo.data.augment import Framing
-from zoo.data.identity import difference
 from zoo.data.probing import crop_notice, depth_notice
 from zoo.deploy.runtime import OnnxModel
 from zoo.errors import InputError
 from zoo.factory import create_model
-from zoo.models.searchable import Searchable
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.registry import REGISTRY
 from zoo.runs.folder import MODEL, is_finished, is_run, run_around
 from zoo.runs.summary import Run
 from zoo.settings import Settings
+from zoo.supernets import Supernet
 from zoo.training.context import Context
 from zoo.training.world import World
-from zoo.util.checks import some
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ def open_model(name: str, pretrained: bool) -> Saved:
     if place and run:
         refuse_own_modules(place)
     model = create_model(place or name, pretrained)
-    if isinstance(model, Searchable):
+    if isinstance(model, Supernet):
         raise InputError(f"{name} is a supernet, which is many networks. Take one with: zoo export {run or 'RUN'}")
     return Saved(name, model.eval(), place, run)
 
@@ -134,20 +132,3 @@ def warn_of_misfits(data: Data, warn: Callable[[str], None]) -> None:
         None, (crop_notice(data.val.store, data.framing), depth_notice(data.val.store, data.pixel_range))
     ):
         warn(notice)
-
-
-def differs(run: Run, identity: dict[str, Any], known: dict[str, Any] | None) -> str | None:
-    """The difference in words. With no `known` identity, only what the summary holds can be compared."""
-    if known is not None:
-        return None if known == identity else difference(known, identity)
-    if (classes := run.summary["classes"]) != identity["classes"]:
-        return f"the run's classes are {some(map(repr, classes))}, and these {some(map(repr, identity['classes']))}"
-    split, scored = run.summary["eval_split"], run.summary["eval_images"]
-    count = identity[f"{split}_images"]
-    if not scored <= count <= scored + run.summary.get("skipped_files", 0):
-        return f"the run scored {scored:,} {split} images, and this has {count:,}"
-    return None
-
-
-def unverified(run: Run) -> str:
-    return f"{run.folder} has no checkpoint left, so its data is known only by its classes and its number of images"

@@ -175,8 +175,9 @@ def _read_architecture(net: _Net) -> Architecture:
     return Architecture(*sizes, _our_act(stem), _our_act(head), mix_width, _our_act(mix))
 
 
-def parse_authors_config(values: dict[str, Any], image_size: Any = None) -> Config:
-    """`image_size` is that of a `run.config` beside the file."""
+def parse_authors_config(values: dict[str, Any], run: dict[str, Any] | None = None) -> Config:
+    """`run` is a `run.config` beside the file, which may give the image size and the normalisation."""
+    run = run or {}
     net = validate(_Net, values)
     for key in (
         key for key, value in values.items() if key not in _Net.model_fields and isinstance(value, dict | list)
@@ -187,12 +188,18 @@ def parse_authors_config(values: dict[str, Any], image_size: Any = None) -> Conf
     options = {"architecture": str(_read_architecture(net)), "dropout": net.classifier.dropout_rate}
     options |= {"bn_eps": bn.eps, "bn_momentum": bn.momentum}
     channels = validate(Channels, net.first_conv.in_channels, "first_conv.in_channels")
+    size = run.get("image_size")  # Training at several resolutions lists them, and scores at the largest.
+    image_size = size[-1] if size and isinstance(size, list) else size
     side = net.resolution or validate(
         Side, 224 if image_size is None else image_size, f"{RUN_CONFIG_NAME}'s image_size"
     )
     cfg: dict[str, Any] = {"input_size": (channels, side, side)}
     if net.resolution:  # Only MCUNet writes this field, and its weights take pixels from -1 to 1.
         cfg |= {"mean": (0.5,) * channels, "std": (0.5,) * channels}
+    for key, least in (("mean", -1e6), ("std", 1e-12)):
+        if key in run:
+            each: Any = Annotated[tuple[Annotated[Float, within(least, 1e6)], ...], entries(channels, channels)]
+            cfg[key] = validate(each, run[key], f"{RUN_CONFIG_NAME}'s {key}")
     return Config(NETWORK, net.classifier.out_features, channels, options, cfg)
 
 

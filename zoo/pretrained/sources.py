@@ -62,12 +62,11 @@ def read_config(path: Path, label: object = None) -> Config:
                 raise InputError("it holds weights, not a config; name the model, and give this file as its weights")
         if not authors.is_authors_config(values := read_json(path)):
             return parse_config(values)
-        size = None
-        if path.name == authors.CONFIG_NAME and (run := path.with_name(authors.RUN_CONFIG_NAME)).is_file():
-            with naming(run.name):
-                size = read_json(run).get("image_size")
-        # Training at several resolutions lists them, and scores at the largest.
-        return authors.parse_authors_config(values, size[-1] if size and isinstance(size, list) else size)
+        run = {}
+        if path.name == authors.CONFIG_NAME and (file := path.with_name(authors.RUN_CONFIG_NAME)).is_file():
+            with naming(file.name):
+                run = read_json(file)
+        return authors.parse_authors_config(values, run)
 
 
 def _weights_beside(path: Path, config: Config) -> Path:

@@ -40,7 +40,7 @@ _LEARNING_RATES = ("lr", "search_lr", "finetune_lr")
 # The defaults that a run derives from each setting. A new run chooses them again if a flag changes that setting.
 _FOLLOWERS = {
     **dict.fromkeys(("lr", "model", "pretrained", "weights", "scratch"), _LEARNING_RATES),
-    "optimizer": (*_LEARNING_RATES, "weight_decay"),
+    "optimizer": (*_LEARNING_RATES, "weight_decay", "momentum", "schedule", "keep"),
     "epochs": ("warmup_epochs", "arch_lr", "arch_every"),
     "estimator": ("warmup_epochs", "arch_lr", "arch_every", "sharpen", "share_weights", "keep", "prior"),
     "latency_loss": ("latency_weight", "sharpen"),
@@ -136,9 +136,8 @@ def write_inputs(run: Path, settings: Settings, table: Any) -> None:
         table.save(run / TABLE)
 
 
-def resumed(saved: Mapping[str, Any], now: Any, step: int) -> tuple[Settings, list[str]]:
+def resumed(saved: Mapping[str, Any], now: Settings, step: int) -> tuple[Settings, list[str]]:
     """A checkpoint's settings under those given `now`, and the changes in words. Refuses those that cannot be."""
-    now = now if isinstance(now, Settings) else Settings(**now)
     before, changes = _parsed(saved, 1), []
     flags = {name: getattr(now, name) for name in FIELDS if name in now.given}
     for name, value in list(flags.items()):
@@ -173,12 +172,3 @@ def _same_file(name: str, old: str, new: str) -> bool:
     parts = tuple(part for part in short.parts if part != "..")
     lost = not (short.is_absolute() or short.exists() or str(short) in _PATHS.get(name, ()))
     return lost and name != "data" and full.is_absolute() and full.parts[-len(parts) :] == parts
-
-
-def for_new_run(flags: Mapping[str, Any]) -> dict[str, Any]:
-    settings = requested(flags)
-    names = settings.given | settings.chosen | {"given", "chosen"}
-    return {name: value for name, value in vars(settings).items() if name in names}
-
-
-with_config = for_new_run
