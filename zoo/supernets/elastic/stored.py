@@ -1,4 +1,4 @@
-"""The `elastic` entry of a saved model's config.json, which says how to prune the architecture that the config names."""
+"""The `elastic` entry of a saved model's config.json: how to prune the architecture that the config names."""
 
 from typing import Annotated, Any
 
