@@ -1,3 +1,0 @@
-from zoo.supernets.elastic import Elastic, make_elastic
-
-__all__ = ["Elastic", "make_elastic"]

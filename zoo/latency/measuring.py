@@ -1,5 +1,0 @@
-import sys
-
-from zoo.costs import measuring
-
-sys.modules[__name__] = measuring

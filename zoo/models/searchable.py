@@ -1,3 +1,0 @@
-from zoo.supernets import Supernet as Searchable
-
-__all__ = ["Searchable"]
