@@ -56,7 +56,8 @@ def test_the_main_job_runs_on_two_spawned_ranks_with_loader_workers_and_leaves_n
     found = summary(tmp_path)
     assert found["accuracy"] > 0.6 and f"on {device}" in found["measured_with"]
     assert list(dict.fromkeys(row["phase"] for row in rows(tmp_path))) == ["warmup", "search", "finetune"]
-    assert zoo.create_model(tmp_path / "supernet").cost_of(found["path"]) == found["predicted_ms"]  # With no device.
+    table = zoo.create_model(tmp_path / "supernet").cost_table  # With no device.
+    assert table(dict(zip(table.options, found["path"], strict=True))) == pytest.approx(found["predicted_ms"])
     if device == NAME:
         assert "more ranks than GPUs" in done.stderr
         threads = re.findall("threads at exit:.*", done.stdout)
@@ -142,7 +143,7 @@ def test_profile_times_on_a_device(device, on_device, tmp_path):
     assert on_device(main, ["profile", *flags]) == 0
     stored = json.loads((tmp_path / "table.json").read_text())
     assert (stored["setup"]["device"], stored["setup"]["batch_size"]) == (device, 2) and stored["hardware"]["gpu"]
-    assert len({entry["ms"] for entry in stored["entries"].values()}) > 1
+    assert len(set(stored["layers"].values())) > 1
 
 
 def pretend_that_the_driver_has_a_gpu():

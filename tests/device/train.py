@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.device import standin
 from zoo.cli import main
-from zoo.latency import setups, timing
+from zoo.costs import setups, timing
 
 
 def time_briefly():

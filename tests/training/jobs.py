@@ -97,7 +97,7 @@ def _job_main(flags, folder, log, patch):
     import torch
 
     from zoo.cli import main
-    from zoo.latency import timing
+    from zoo.costs import timing
 
     torch.set_num_threads(1)
     timing.MAX_SAMPLES = 500  # No test of a job depends on how well it times.
