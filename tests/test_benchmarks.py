@@ -2,26 +2,23 @@
 
 import json
 import re
-import subprocess
-import sys
+from itertools import product
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import zoo
-from benchmarks import checkpoint_memory, elastic, latency_prediction, nas_bench_macro, search_quality, stochastic_depth
+from benchmarks import checkpoint_memory, latency_prediction, nas_bench_macro, stochastic_depth
 from benchmarks.speed import trainer
-from tests.training.jobs import ROOT, SPACE, write_shapes
-
-
-def run(*words):
-    return subprocess.check_output([sys.executable, "-m", *map(str, words)], cwd=ROOT, text=True, timeout=280)
+from tests.scripts import torchrun
+from tests.training.jobs import SPACE, write_shapes
 
 
 def test_the_speed_benchmark_runs_every_contender(tmp_path):
-    launcher = ["torch.distributed.run", "--standalone", "--local-addr=localhost", "--nproc-per-node=2"]
     sizes = ["--tiny", "--steps", 2, "--batch-size", 2, "--image-size", 32]
-    printed = run(*launcher, "-m", "benchmarks.speed", *sizes, "--json", tmp_path / "ratios.json")
+    printed = torchrun("-m", "benchmarks.speed", *sizes, "--json", tmp_path / "ratios.json", timeout=280).stdout
     ratios = json.loads((tmp_path / "ratios.json").read_text())
     assert printed.count("###") - 1 == len(ratios) == 12
     assert len(ratios["weights"]) == 7
@@ -29,7 +26,7 @@ def test_the_speed_benchmark_runs_every_contender(tmp_path):
 
 
 def test_the_trainers_share_leaves_out_validation_and_saving_and_needs_every_timer():
-    seconds = {"run": 20, "_validate": 7, "save": 3, "accumulate": 5, "_compare": 1, "step": 2}
+    seconds = {"run": 20, "_validate": 7, "save": 3, "accumulate": 5, "losses": 1, "step": 2}
     assert trainer.useful_share(seconds) == 0.8
     del seconds["step"]
     with pytest.raises(KeyError):
@@ -37,6 +34,8 @@ def test_the_trainers_share_leaves_out_validation_and_saving_and_needs_every_tim
 
 
 def test_the_search_benchmark_gives_three_kinds_equal_steps(tmp_path, capsys):
+    from benchmarks import search_quality
+
     flags = ["--data", write_shapes(tmp_path), "--per-class", 20, "--test-data", tmp_path, "--space", SPACE]
     flags += ["--batch-size", 12, "--epochs", 2, 1, "--shares", 0.5, "--seeds", 0]
     search_quality.main([str(flag) for flag in flags])
@@ -46,14 +45,28 @@ def test_the_search_benchmark_gives_three_kinds_equal_steps(tmp_path, capsys):
 
 
 def test_nas_bench_macro_is_rebuilt_with_its_published_sizes():
-    model, costs, fixed = nas_bench_macro.build(0)
-    assert [round(1e6 * (fixed + sum(row[pick] for row in costs))) for pick in range(3)] == [
-        7713280,
-        53246464,
-        105660928,
-    ]
+    costs = zoo.price(model := nas_bench_macro.build(0), torch.zeros(1, 3, 32, 32))
+    assert [costs(dict.fromkeys(costs.options, pick)) for pick in range(3)] == [7713280, 53246464, 105660928]
     unused = sum(p.numel() for choice in model[1:-1] for p in [choice.logits, *choice.candidates[::2].parameters()])
     assert sum(parameter.numel() for parameter in model.parameters()) - unused == 1588874
+
+
+def test_nas_bench_macro_judges_a_search_by_the_table(tmp_path, capsys):
+    costs = zoo.price(nas_bench_macro.build(0), torch.zeros(1, 3, 32, 32))
+    routes = {
+        "".join(picks): dict(zip(costs.options, map(int, picks), strict=True)) for picks in product("012", repeat=8)
+    }
+    table = {name: {"flops": costs(route), "mean_acc": 90 - name.count("0")} for name, route in routes.items()}
+    (tmp_path / "table.json").write_text(json.dumps(table))
+    pixels = np.random.default_rng(0).integers(256, size=(30, 32, 32, 3), dtype=np.uint8)
+    for index, image in enumerate(pixels):
+        (folder := tmp_path / "data" / str(index % 10)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{index}.png")
+    flags = [tmp_path / "table.json", tmp_path / "data", "--estimators", "full", "--budgets", 20, "--seeds", 0]
+    nas_bench_macro.main([*map(str, flags), "--epochs=1", "--batch-size=2"])
+    found, gap = re.search(r"full, 20 MMACs, seed 0: (\d{8}), (\S+) below", printed := capsys.readouterr().out).groups()
+    best = max(row["mean_acc"] for row in table.values() if row["flops"] <= 20e6)
+    assert float(gap) == best - table[found]["mean_acc"] and f"full | {gap} | {gap}" in printed
 
 
 def test_the_latency_benchmark_compares_fresh_networks(capsys):
@@ -69,6 +82,8 @@ def test_the_memory_and_depth_benchmarks_measure_each_way():
 
 
 def test_the_elastic_benchmark_keeps_each_rival_within_the_budget(tmp_path, capsys):
+    from benchmarks import elastic
+
     model = zoo.create_model("timm/test_resnet", num_classes=3, in_chans=1, image_size=36)
     budget = 0.6 * elastic.mmacs(model, 36)
     flags = [write_shapes(tmp_path / "data"), "--model", zoo.save_model(model, tmp_path / "model"), "--per-class", 20]
