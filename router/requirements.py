@@ -16,7 +16,7 @@ _REQUIRED = {
     "core": {
         "torch": "_C _foreach_copy_",
         "torch._C": "_current_autograd_node _current_graph_task_id _dynamo _is_fwd_grad_enabled "
-        "_will_engine_execute_node",
+        "_storage_Use_Count _will_engine_execute_node",
         "torch:_C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy get_eval_frame_callback set_code_exec_strategy "
         "set_eval_frame",
         "torch.autograd": "_get_sequence_nr _is_checkpoint_valid",

@@ -177,6 +177,12 @@ def identities(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(attrgetter("_cdata"), tensors))
 
 
+def owns_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor shares its storage. The storage's Python object is the second user."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) == 2
+
+
 def reinstall_gradient_hooks(parameter: Tensor) -> None:
     """After `swap_tensors`, a parameter still lists its post-accumulate hooks, but autograd no longer calls them."""
     parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import router
 import zoo
 from benchmarks.speed import stock
-from benchmarks.speed.timing import WARM_UP, Bench, Step, fastest, race, ratio, sgd, table
+from benchmarks.speed.timing import WARM_UP, Bench, Step, count_buckets, fastest, race, ratio, sgd, table
 
 BATCH = 16, 96, 1000
 FLOOR = "no communication"
@@ -79,6 +79,7 @@ def weights(bench: Bench, create: Callable[[], Any]) -> Any:
     note = f"The active gradients are {active / 1e6:.1f} MB a step."
     if ranks > 1 and not np.isnan(sent := results["distribute"].sent):
         note += f" distribute sends {sent / (active * 2 * (ranks - 1) / ranks):.3f} times what a ring needs for them."
+    count_buckets(results, supernet, but=[FLOOR, "distribute", "all-reduce by hand"])
     best = fastest(results, but=contenders.keys() - rivals.keys())
     for name, other in (
         ("distribute", FLOOR),

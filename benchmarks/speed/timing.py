@@ -70,7 +70,7 @@ def written_bytes() -> float:
 class Result:
     ms: np.ndarray  # For each step, of the slowest rank.
     sent: float  # Bytes a step, by one rank.
-    peak: float  # Bytes above the weights, the optimizer's state and DDP's buckets.
+    peak: float  # Bytes above the weights and the optimizer's state.
     warm_up: float  # Seconds.
 
 
@@ -100,6 +100,12 @@ def race(bench: Bench, contenders: dict[str, Step], warm_up: int = WARM_UP) -> d
             1e3 * times[index, warm_up:], sent[index, warm_up:].mean(), peak, times[index, :warm_up].sum()
         )
     return results
+
+
+def count_buckets(results: dict[str, Result], model: nn.Module, but: Container[str]) -> None:
+    """Adds the buckets that stock DDP keeps between steps to its peak memory. `distribute` keeps none."""
+    for name, result in results.items():
+        result.peak += (name not in but) * sum(parameter.nbytes for parameter in model.parameters())
 
 
 def fastest(results: dict[str, Result], but: Container[str]) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from benchmarks.speed import stock
 from benchmarks.speed.depth import stepper
 from benchmarks.speed.supernet import distribute
-from benchmarks.speed.timing import Bench, Step, fastest, race, ratio, sgd, table
+from benchmarks.speed.timing import Bench, Step, count_buckets, fastest, race, ratio, sgd, table
 
 LAYERS, EXPERTS, CHOSEN, TOKENS = 4, 8, 2, 512
 
@@ -28,8 +28,8 @@ def fixed(bench: Bench, name: str) -> Any:
     results = race(bench, {label: stepper(bench, copy.deepcopy(model), wrap, batch) for label, wrap in wraps.items()})
     ours, best = results["distribute"], fastest(results, but=["distribute"])
     bench.headlines[f"{name}: distribute to the best stock setting ({best})"] = ratio(ours, results[best])
-    buckets = sum(parameter.nbytes for parameter in model.parameters())  # DDP keeps them, and distribute keeps none.
-    memory = f"{ours.peak / 1e6:.0f} MB to {(results['stock DDP'].peak + buckets) / 1e6:.0f}"
+    count_buckets(results, model, but=["distribute"])
+    memory = f"{ours.peak / 1e6:.0f} MB to {results['stock DDP'].peak / 1e6:.0f}"
     bench.headlines[f"{name}: peak memory with buckets, distribute to DDP with bucket views"] = memory
     return table(f"{name}, with no gates", results)
 
@@ -71,6 +71,7 @@ def experts(bench: Bench, width: int) -> Any:
 
     wraps = stock.rivals("find_unused_parameters", find_unused_parameters=True) | {"distribute": distribute}
     results = race(bench, {label: contender(wrap) for label, wrap in wraps.items()})
+    count_buckets(results, model, but=["distribute"])
     best = fastest(results, but=["distribute"])
     headline = f"Experts by rank: distribute to the best stock setting ({best})"
     bench.headlines[headline] = ratio(results["distribute"], results[best])

@@ -34,6 +34,26 @@ def test_a_step_holds_each_gradient_once_and_nothing_when_they_are_cleared(cap):
     assert sum(not reference.expired() for reference in freed) <= 8
 
 
+def test_a_large_gradient_is_sent_from_where_it_lies_unless_the_backward_pass_still_reads_it(cap):
+    class Shifted(nn.Module):
+        """The gradient of `shift` is a view of the one that goes on to `stem`."""
+
+        def __init__(self):
+            super().__init__()
+            self.stem, self.head, self.other = nn.Linear(6, 64), nn.Linear(320, 4), nn.Linear(6, 4)
+            self.shift = nn.Parameter(torch.randn(320))
+
+        def forward(self, x):
+            stem, other = self.stem(x), self.other(x)  # So that other gradients come between those two.
+            return self.head((stem + self.shift.view(5, 64)).tanh().flatten()) + other
+
+    made = []
+    ddp = train_beside(model := Shifted().double(), wrap=lambda model: router.distribute(model, bucket_cap_mb=cap))
+    model.head.weight.register_hook(lambda grad: made.append(grad.data_ptr()))
+    squares(ddp, 0, dist.get_rank()).backward()
+    assert (made == [model.head.weight.grad.data_ptr()]) == bool(cap)
+
+
 def test_a_gradient_that_the_user_keeps_is_not_overwritten_and_may_be_detached(cap):
     ddp = router.distribute(model := perceptron(8, 8), bucket_cap_mb=cap)
     squares(ddp, 0, dist.get_rank()).backward()
@@ -59,7 +79,7 @@ def test_gradients_that_are_zeroed_in_place_stay_where_they_are(cap, own_memory)
             squares(ddp, step, dist.get_rank()).backward()
         with mock.patch.object(torch, "cat", wraps=torch.cat) as packed:
             squares(ddp, step + 9, dist.get_rank()).backward()
-        assert own_memory or packed.called == (step == 0)
+        assert own_memory or step == 0 or not packed.called
         sum(squares(plain, step + more, rank) / 2 for rank in range(2) for more in (0, 9)).backward()
         assert_same_gradients(model, plain)
         addresses.add(tuple(p.grad.data_ptr() for p in model.parameters()))

@@ -139,6 +139,13 @@ def test_the_version_counts_changes_in_place():
     assert internals.version(x) < internals.version(x.add_(1))
 
 
+def test_a_tensor_owns_its_memory_until_another_shares_it():
+    tensor = torch.ones(2)
+    assert internals.owns_memory(tensor)
+    alias = tensor.detach()
+    assert not internals.owns_memory(alias)
+
+
 def test_later_nodes_have_higher_numbers():
     first = torch.ones(1, requires_grad=True).sin()
     assert internals.node_number(first.grad_fn) < internals.node_number(first.cos().grad_fn)

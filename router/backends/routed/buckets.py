@@ -4,6 +4,7 @@ Each step makes its own, so a gradient that the user keeps is never overwritten,
 gradients. No memory is held while the forward pass runs.
 """
 
+import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -59,17 +60,21 @@ class Layouts:
         self.nbytes = sum(layout.nbytes for layout in self.own)
         return True
 
-    def split(self, indices: Sequence[int], caps: Sequence[int]) -> list[list[int]]:
+    def split(self, indices: Sequence[int], caps: Sequence[int], singly: bool = True) -> list[list[int]]:
         """Cuts gradients, in the order of their arrival, into buckets of one kind each.
 
         `caps` gives their sizes in bytes from the last bucket back, and its last entry serves for all the rest.
+        With `singly`, a large gradient has a bucket to itself, and so can be sent from where it lies.
         """
         buckets: list[list[int]] = []
         filling: dict[object, tuple[list[int], int]] = {}
-        kind, room = None, 0
+        kind, room, large = None, 0, caps[-1] / 2 if singly else math.inf
         bucket: list[int] = []
         for index in reversed(indices):
             layout = self.own[index]
+            if layout.nbytes >= large:
+                buckets.append([index])
+                continue
             if layout.kind != kind:
                 filling[kind], kind = (bucket, room), layout.kind
                 bucket, room = filling.get(kind, ([], 0))
@@ -114,7 +119,7 @@ class Bucket:
         self._may_move = all(layout.fits for layout in self._layouts) and not any(map(kept.__contains__, self.indices))
         if blank:
             self.flat = torch.empty(self._size, dtype=self.dtype, device=self.device)
-        elif not self._may_move and (flat := self._shared_memory()) is not None:
+        elif (flat := self._shared_memory()) is not None:
             self.flat, self._houses = flat, True
         else:
             self.flat = torch.cat(
@@ -128,9 +133,13 @@ class Bucket:
         return self.flat
 
     def _shared_memory(self) -> Tensor | None:
-        """An earlier step's bucket, if these gradients still fill it, as after `zero_grad(set_to_none=False)`."""
+        """The gradients' memory, if they fill it as a bucket: one does, or all after `zero_grad(set_to_none=False)`."""
         first = self._grads[0]
         if first is None or first.untyped_storage().nbytes() != self._size * first.itemsize:
+            return None
+        if self._may_move and not internals.owns_memory(
+            first
+        ):  # A fresh one may be a view of an activation's gradient.
             return None
         start = first.untyped_storage().data_ptr()
         for grad, layout, offset in zip(self._grads, self._layouts, self._offsets, strict=True):
@@ -140,7 +149,7 @@ class Bucket:
 
     def move_in(self) -> None:
         """Points the packed gradients at their places in the flat tensor, which frees their own memory."""
-        if self._may_move:
+        if self._may_move and not self._houses:
             storage: Any = self.flat.untyped_storage()
             for grad, layout, offset in zip(self._grads, self._layouts, self._offsets, strict=True):
                 if grad is not None:

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, field
 from itertools import chain
-from operator import is_
+from operator import attrgetter, is_
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from ... import torch_internals as internals
-from ...engine import Engine, Forward, engine_of, engines_of
+from ...engine import Engine, Forward, engines_of
 from ...gate_base import BaseChoice, named_gates
+
+_engine = attrgetter("engine")
 
 
 class Pair(NamedTuple):
@@ -52,7 +54,7 @@ class ParameterIndex:
         self.numbers = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self.engines = engines_of(model)
         self._gates = list(named_gates(model).values())
-        self._engine_of = list(map(engine_of, self._gates))
+        self._engine_of = list(map(_engine, self._gates))
         self._views = internals.live_parts(model)
         self._parts = list(chain.from_iterable(self._views))
         self._contents = internals.identities(self.parameters)
@@ -64,7 +66,7 @@ class ParameterIndex:
             len(parts) == len(self._parts)
             and all(map(is_, parts, self._parts))
             and internals.identities(self.parameters) == self._contents
-            and all(map(is_, map(engine_of, self._gates), self._engine_of))
+            and all(map(is_, map(_engine, self._gates), self._engine_of))
         )
 
     def moved_to(self, new: "ParameterIndex") -> dict[int, int]:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, compress, zip_longest
+from itertools import chain, compress, pairwise, zip_longest
 from typing import Any
 
 import torch
@@ -111,9 +111,12 @@ class Reduction:
             order = sorted(common, reverse=True) if "order" in differences else [i for i in self._coming if i in common]
             planned = state.layouts.split(order, state.caps)
         else:
+            order = []
             whole = [common.issuperset(bucket) for bucket in state.hook.buckets[:-1]]
             planned = state.hook.buckets[: [*whole, False].index(False)]
-        self._waits_for = [set(bucket) for bucket in planned]
+        # A gradient that travels alone waits for the next one, by when autograd has let go of it.
+        following = dict(pairwise(order))
+        self._waits_for = [{*b, following.get(b[0], b[0])} if len(b) == 1 else set(b) for b in planned]
         # Another rank reads its header later, if it has fewer gradients of its own. The first bucket waits for that.
         lacking = state.caps[0]
         for index in chain.from_iterable(planned):
@@ -232,7 +235,8 @@ class Reduction:
     def _call_hook(self, hook: CommHook, trainable: list[int], used: set[int]) -> list[Bucket]:
         """Gives the hook the rest of its buckets, with new ones for parameters that have begun to train."""
         known = self._state.sparse.union(*hook.buckets)
-        hook.buckets += self._state.layouts.split([i for i in trainable if i not in known], self._state.caps[-1:])
+        new = [index for index in trainable if index not in known]
+        hook.buckets += self._state.layouts.split(new, self._state.caps[-1:], singly=False)
         buckets = [Bucket(indices, self._parameters, self._layouts) for indices in hook.buckets[len(self._sent) :]]
         for number, bucket in enumerate(buckets, len(self._sent)):
             grads = [_dense_gradient(self._parameters[index]) if index in used else None for index in bucket.indices]
