@@ -6,9 +6,10 @@ import unicodedata
 import pytest
 from PIL import Image, ImageOps
 
-from tests.data.files import labelled, make_folder, png, read_all, refusal, write
+from tests.data.files import labelled, make_folder, png, read_all, refusal, take, write
 from zoo.data import load_data
 from zoo.data.augment import Framing
+from zoo.data.division import Past
 from zoo.data.load import open_source
 
 LABELS = ["Cat", "café, au lait", "Cat", "café, au lait", "Cat", "café, au lait"]
@@ -164,6 +165,22 @@ def test_a_class_that_is_called_images_is_still_scored(tmp_path):
     make_folder(tmp_path, {"train/images": 2, "train/text": 2, "test/images": 1})
     data = load_data(str(tmp_path))
     assert labelled(data, data.test) == {4: "images"}
+
+
+@pytest.mark.parametrize("size", [8, 80])
+def test_long_images_are_stretched_so_that_their_ends_count(tmp_path, size):
+    for number in range(8):
+        image = Image.new("L", (10 * size, size), number)
+        image.paste(255, (0, 0, 3 * size * (number % 2), size))
+        (tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        image.save(tmp_path / "ab"[number % 2] / f"{number}.png")
+    data = load_data(str(tmp_path))
+    assert data.preprocessing()["crop_mode"] == "squash" and "stretched" in data.notice
+    images, labels = read_all(data, data.train)
+    assert (images.flatten(1).amax(1) > 200).tolist() == labels.bool().tolist()
+    batch = take(1, data, batch_size=48)[0]
+    assert (batch.images[batch.labels == 1].flatten(1).amax(1) > 200).float().mean() > 0.4
+    assert load_data(str(tmp_path), past=Past(resumed=True)).crop_mode == "center"
 
 
 def test_a_crop_that_discards_most_is_mentioned_until_the_images_are_padded(tmp_path):

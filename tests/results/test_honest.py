@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import zoo
+from tests.data.files import make_folder
 from tests.results.test_onnx import answer, metadata, refusal
 from tests.results.test_results import command
 from tests.training.jobs import FIXED, SMALL, summary, train_here, write_shapes
@@ -51,6 +52,15 @@ def test_a_model_trained_further_keeps_its_held_out_images(first, start, tmp_pat
         shutil.rmtree(model)
         found = answer(capsys, "evaluate", run)
         assert (found["images"], found["top1"]) == (6, summary(run)["accuracy"]) and val_of(run) == val_of(first)
+
+
+def test_a_run_with_no_record_knows_its_images_in_data_that_has_grown(first, tmp_path):
+    run, data = shutil.copytree(first, tmp_path / "old"), shutil.copytree(first.with_name("data"), tmp_path / "data")
+    (run / "model" / seen.NAME).unlink()
+    (run / "config.yaml").write_text(f"data: {data}")
+    make_folder(data / "train", {"a new class": 30})
+    found, recorded = seen.of_weights(run / "model", None, pytest.fail), seen.recorded(first / "model")
+    assert sorted(found.tolist()) == sorted(recorded.tolist())
 
 
 def test_evaluate_leaves_out_what_the_model_was_trained_on(first, tmp_path, capsys):

@@ -126,6 +126,11 @@ def _is_ready(data: Data, split: Split) -> bool:
     return isinstance(split.store, MemoryStore) and split.store.pixels.shape[1:] == shape and data.image_size <= SMALL
 
 
+def _framed(data: Data, image: Image.Image) -> Image.Image:
+    is_usual = data.framing is None and data.crop_mode == "center"
+    return centre_crop(image, data.image_size) if is_usual else data.crop.apply(image, data.mean)
+
+
 def _stack(data: Data, images: list[Image.Image]) -> np.ndarray:
     pixels = np.array([np.asarray(image) for image in images], np.uint8)
     sides = (data.framing.height, data.framing.width) if data.framing else (data.image_size, data.image_size)
@@ -145,7 +150,7 @@ def _eval_batch(data: Data, split: Split, share: np.ndarray, size: int, first: i
     for index in indices.tolist():
         try:
             image = read_image(store, index, data.channels, data.image_size, data.pixel_range)
-            images.append(data.framing.apply(image, data.mean) if data.framing else centre_crop(image, data.image_size))
+            images.append(_framed(data, image))
             kept.append(index)
         except CorruptImage as error:
             if not data.skip_corrupt:
@@ -188,9 +193,13 @@ class _Training:
                 rng = self._generator("image", step, position)
                 indices[row], image = self._read(int(indices[row]), rng, skipped)
                 if augment.crop and data.image_size > SMALL:
+                    if data.crop_mode == "squash":
+                        image = image.resize(
+                            (min(max(image.size), 4 * data.image_size),) * 2, Image.Resampling.BILINEAR
+                        )
                     images.append(random_resized_crop(image, data.image_size, rng))
                 else:
-                    images.append(centre_crop(image, data.image_size))
+                    images.append(_framed(data, image))
             pixels = _stack(data, images)
         # Drawn for the global batch, so that an image's numbers do not depend on which rank has it.
         draws = self._generator("batch", step).random((self.batch_size, 4))[self.share]

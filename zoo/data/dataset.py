@@ -71,6 +71,7 @@ class Data:
     flip: bool = True
     skip_corrupt: bool = False
     framing: Framing | None = None  # a trained model's own crop, in place of evaluation's
+    crop_mode: str = "center"  # or "squash", which stretches long images to a square
     pixel_range: PixelRange | None = None  # the values of black and white in images deeper than 8 bits
     left_out: dict[str, int] = field(default_factory=dict)  # how many val and test images were copies
     drawn: dict[str, Split] = field(default_factory=dict, repr=False)  # the splits with those copies still in them
@@ -83,6 +84,13 @@ class Data:
                 f"mean {self.mean} and std {self.std} do not fit images of {self.channels} channel(s). "
                 "Give one value of each for every channel, with std above 0."
             )
+
+    @property
+    def crop(self) -> Framing:
+        """How an image is framed for evaluation."""
+        return self.framing or Framing(
+            self.image_size, self.image_size, centre_share(self.image_size), mode=self.crop_mode
+        )
 
     def describe(self) -> list[str]:
         """The lines that a run prints before it trains, so that a misread data set shows at once."""
@@ -103,7 +111,7 @@ class Data:
             "mean": self.mean,
             "std": self.std,
             "crop_pct": centre_share(self.image_size),
-            "crop_mode": "center",
+            "crop_mode": self.crop_mode,
             "interpolation": "bilinear",
             "pixel_range": self.pixel_range,
         }

@@ -45,14 +45,16 @@ def load_data(
     past = past or Past()
     division = open_divided(source, seed, search, skip_corrupt, past)
     found, splits, roster = division.source, division.splits, division.roster
-    usual_channels, usual_size = probing.shape_of(found.train, skip_corrupt)
+    usual_channels, usual_size, long = probing.shape_of(found.train, skip_corrupt)
     channels, image_size = channels or (len(roster.mean) if roster else usual_channels), image_size or usual_size
     if roster:
         pixel_range, mean, std = roster.pixel_range, roster.mean, roster.std
     else:
         pixel_range = probing.pixel_range_of(found.train, past)
         mean, std = probing.statistics(found.train, skip_corrupt, channels, image_size, pixel_range)
-    notes = (*found.notes, *division.notes, probing.crop_notice(found.train, Framing.of_training(image_size)))
+    crop_mode = roster.crop_mode if roster else "squash" if long and not past.resumed else "center"
+    cropped = probing.crop_notice(found.train, Framing.of_training(image_size), crop_mode == "squash")
+    notes = (*found.notes, *division.notes, cropped)
     identity = identify(found, division.drawn, channels, image_size)
     return Data(
         name=found.name,
@@ -69,6 +71,7 @@ def load_data(
         test=splits.get("test"),
         flip=found.flip,
         skip_corrupt=skip_corrupt,
+        crop_mode=crop_mode,
         pixel_range=pixel_range,
         left_out=division.left_out,
         drawn=division.drawn,

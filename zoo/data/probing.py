@@ -30,7 +30,7 @@ def _probed(store: Store) -> list[int]:
     return np.sort(generator(0, "probe").choice(count, min(count, wanted), replace=False)).tolist()
 
 
-def crop_notice(store: Store, framing: Framing | None) -> str | None:
+def crop_notice(store: Store, framing: Framing | None, stretched: bool = False) -> str | None:
     """Says so if the crop discards most of many images, as it does of panoramas, receipts and spectrograms."""
     if framing is None:
         return None
@@ -44,9 +44,10 @@ def crop_notice(store: Store, framing: Framing | None) -> str | None:
         return None
     kept, index, size = sorted(cut)[len(cut) // 2]
     shape = "square" if framing.height == framing.width else f"{framing.width}x{framing.height}"
+    advice = "If their ends matter, pad or resize the images to that shape first."
     return (
         f"The {shape} crop discards most of {len(cut)} of the {len(tried)} image(s) looked at: it keeps {kept:.0%} of "
-        f"{store.path(index)} ({size}). If their ends matter, pad or resize the images to that shape first."
+        f"{store.path(index)} ({size}). {'So they are stretched to that shape instead.' if stretched else advice}"
     )
 
 
@@ -82,11 +83,12 @@ def statistics(
     return tuple(tuple(round(value / 255, 4) for value in values.tolist()) for values in (mean, std))
 
 
-def shape_of(store: Store, skip_corrupt: bool) -> tuple[int, int]:
-    """The channels, and the median shorter side up to `LARGE`."""
+def shape_of(store: Store, skip_corrupt: bool) -> tuple[int, int, bool]:
+    """The channels, the median shorter side up to `LARGE`, and whether a square would cut most images in half."""
     widths, heights, depths = zip(*_each(store, skip_corrupt, read_header), strict=True)
+    long = sum(max(sides) >= 2 * min(sides) for sides in zip(widths, heights, strict=True))
     sides = sorted(map(min, widths, heights))
-    return max(depths), min(LARGE, sides[len(sides) // 2])
+    return max(depths), min(LARGE, sides[len(sides) // 2]), 2 * long > len(sides)
 
 
 def _deep_samples(store: Store) -> dict[int, np.ndarray]:

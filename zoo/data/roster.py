@@ -5,6 +5,7 @@ A seed alone would not do: it draws by position, and with one file fewer it hold
 
 import hashlib
 import os
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -62,6 +63,7 @@ class Roster:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     pixel_range: PixelRange | None = None
+    crop_mode: str = "center"
     unreadable: str | None = None
 
     @classmethod
@@ -72,7 +74,7 @@ class Roster:
             if home not in rows:
                 rows[home] = _rows(split.store)
             rows[home]["split"][split.indices] = SPLITS.index(name)
-        return cls(rows, data.identity, data.mean, data.std, data.pixel_range)
+        return cls(rows, data.identity, data.mean, data.std, data.pixel_range, data.crop_mode)
 
     def _find(self, source: Source, notes: list[str]) -> dict[str, np.ndarray] | None:
         """Where each image now is, or -1. None if too much has changed."""
@@ -95,6 +97,18 @@ class Roster:
         if changes := ", ".join(f"{count:,} {what}" for what, count in counts.items() if count):
             notes.append(f"Images changed since the run began: {changes}. The others keep their splits.")
         return places
+
+    def recognise(self, source: Source) -> dict[str, list[Split]]:
+        """The images of each of the run's splits that the source still has, however much else has changed."""
+        numbers = {name: number for number, name in enumerate(self.identity["classes"])}
+        as_then, found = np.array([numbers.get(name, -1) for name in source.classes]), defaultdict(list)
+        for home, store in _stores(source).items():
+            if (before := self.rows.get(home)) is not None and not isinstance(store, MemoryStore):
+                places = _places(before["key"], _rows(replace(store, labels=as_then[store.labels]))["key"])
+                for code, name in enumerate(SPLITS):
+                    if len(indices := places[(places >= 0) & (before["split"] == code)]):
+                        found[name].append(Split(name, store, indices))
+        return found
 
     def restore(self, source: Source, notes: list[str]) -> tuple[Source, dict[str, Split]] | None:
         """The part of the source that the run used, and the run's splits of it. None if it is other data."""

@@ -113,7 +113,8 @@ def run_data(run: Run, cfg: Mapping[str, Any], moved_to: str | None, warn: Warn)
         raise error if moved_to else _unopened(error) from None
     if change := _change(run, past, data.identity, warn):
         raise InputError(f"{data.name} is not the data that the search ran on: {change}. Give that data as --data.")
-    return replace(data, mean=tuple(cfg["mean"]), std=tuple(cfg["std"]), pixel_range=cfg.get("pixel_range"))
+    own = {"pixel_range": cfg.get("pixel_range"), "crop_mode": cfg.get("crop_mode") or "center"}
+    return replace(data, mean=tuple(cfg["mean"]), std=tuple(cfg["std"]), **own)
 
 
 def _run_division(run: Run, data: str | None, skip_corrupt: bool, warn: Warn) -> Division | None:

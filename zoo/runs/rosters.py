@@ -47,7 +47,7 @@ def load(run: Path) -> Roster | None:
                 rows = upgrade({name: file[name] for name in file.files if name != "facts"}, facts, draw)
             scale = tuple(facts["mean"]), tuple(facts["std"]), facts.get("pixel_range") and tuple(facts["pixel_range"])
             rows = {name: each.astype(ROW) for name, each in rows.items()}
-            return Roster(rows, facts["identity"], *scale, facts["unreadable"])
+            return Roster(rows, facts["identity"], *scale, facts.get("crop_mode", "center"), facts["unreadable"])
         except InputError:
             raise
         except Exception as error:  # A damaged archive raises anything.

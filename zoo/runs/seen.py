@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.data import Data
+from zoo.data import Data, Split
 from zoo.data.copies import SEEN, describe
 from zoo.data.division import Past
 from zoo.data.identity import content_digest
@@ -65,13 +65,20 @@ def _from_run(run: Path, moved_to: str | None, warn: Warn) -> np.ndarray | None:
     """For a run with no record, as one that has not finished: from its data, which may have `moved_to` a new place."""
     settings, roster = open_config(run / CONFIG), rosters.load(run)
     known, past = roster.identity if roster else data_identity(run), Past(resumed=True, roster=roster)
+    trained: list[Split] = []
+    held_out: list[Split] = []
     for source in dict.fromkeys((settings.data, moved_to or settings.data)):
         with suppress(InputError):
             found = open_divided(source, settings.seed, settings.estimator is not None, True, past)
             if found.roster or known is None or content_digest(found.source) == known["content_digest"]:
-                trained = [split for name, split in found.drawn.items() if name in ("train", "arch")]
-                return describe(trained, [found.drawn["val"]])
-    warn(f"the data of {run} has changed or gone, so the images that it trained on cannot be kept out of this score")
+                own = [split for name, split in found.drawn.items() if name in ("train", "arch")]
+                return describe(own, [found.drawn["val"]])
+            if roster:  # The data has changed since.
+                left = roster.recognise(found.source)
+                trained, held_out = trained + left["train"] + left["arch"], held_out + left["val"]
+    if trained:
+        return describe(trained, held_out)
+    warn(f"the data of {run} has gone, so the images that it trained on cannot be kept out of this score")
     return None
 
 
