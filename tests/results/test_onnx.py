@@ -20,7 +20,7 @@ import router
 import zoo
 from tests.results.test_results import command, plain_accuracy
 from tests.training.jobs import FIXED, ROOT, SEARCH, snapshot, summary, train_here
-from zoo.deploy import write_onnx
+from zoo.deploy import write_exported, write_onnx
 from zoo.inference import compare, int8
 from zoo.models.macs import count_macs
 
@@ -244,6 +244,13 @@ def test_a_plain_module_needs_its_normalisation_and_takes_it_as_advised(shapes, 
     ):
         with pytest.raises(zoo.InputError, match=words):
             write_onnx(net, (3, 4, 6), path, **wrong)
+
+
+def test_a_model_with_a_choice_is_exported_on_its_likeliest_route(tmp_path):
+    net = router.attach(nn.Sequential(router.Choice([nn.Conv2d(1, 2, 1), nn.Conv2d(1, 2, 1)]), nn.Flatten())).eval()
+    net[0].logits.data[1], images = 5, torch.randn(3, 1, 2, 2)
+    program = torch.export.load(write_exported(net, (1, 2, 2), tmp_path / "net.pt2")).module()
+    torch.testing.assert_close(program(images), net[0].candidates[1](images).flatten(1))
 
 
 def test_macs_include_attention():

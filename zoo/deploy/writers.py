@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.costs.measuring import private_randomness, random_batch
-from zoo.costs.onnx_export import exporting, free_batch, open_session, own_onnx, traced_onnx
+from zoo.costs.onnx_export import exporting, free_batch, open_session, own_onnx, traceable, traced_onnx
 from zoo.data.augment import Framing
 from zoo.deploy.metadata import VERSION, Metadata, with_metadata
 from zoo.errors import InputError
@@ -103,7 +103,7 @@ def to_onnx(network: nn.Module, input_shape: Sequence[int], **given: Any) -> byt
         network, cases = _prepare(network, input_shape)
         metadata = _describe(network, input_shape, cases[0][1], {k: v for k, v in given.items() if v is not None})
         model = own_onnx(network, ["batch", *map(int, input_shape)])
-        if model is None or _onnx_difference(model, cases):  # Our own writer does not see hooks.
+        if model is None or _onnx_difference(model, cases):
             model = traced_onnx(network, [random_batch(_TRACED_BATCH, input_shape)], any_batch=True)
             if problem := _onnx_difference(model, cases):
                 raise InputError(f"no file was written, because ONNX Runtime disagrees with PyTorch: {problem}")
@@ -144,7 +144,7 @@ def write_exported(network: nn.Module, input_shape: Sequence[int], path: str | o
     with private_randomness(), torch.autocast("cpu", enabled=False), exporting(network, "an exported program"):
         network, cases = _prepare(network, input_shape)
         example = random_batch(_TRACED_BATCH, input_shape)
-        program = torch.export.export(network, (example,), dynamic_shapes=free_batch())
+        program = torch.export.export(traceable(network, [example]), (example,), dynamic_shapes=free_batch())
         for node in program.graph.nodes:  # They hold this machine's paths.
             node.meta.pop("stack_trace", None)
         torch.export.save(program, saved)

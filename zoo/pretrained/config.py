@@ -42,7 +42,7 @@ class Config:
     weights: str | None = None
     weights_hash: str | None = None
     by_timm: bool = False  # timm wrote it, so its weights may be under any name that timm looks for.
-    elastic: dict[str, Any] | None = None  # How its blocks are cut; see zoo.elastic.stored.
+    elastic: dict[str, Any] | None = None  # How its blocks are pruned; see zoo.supernets.elastic.stored.
 
 
 class _PretrainedCfg(Schema):
