@@ -1,4 +1,4 @@
-"""Is searching a trained model down to a budget better than other ways to cut it? At equal cost and equal steps.
+"""Is searching a trained model down to a budget better than other ways to prune it? At equal cost and equal steps.
 
     python -m benchmarks.elastic CIFAR_FOLDER
 
@@ -14,10 +14,11 @@ Flags that are not listed here go to the searches.
 
 import argparse
 import copy
+import io
 import json
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ import torch
 from torch import nn
 
 import zoo
-from benchmarks.search_quality import command, subset
+from zoo.cli import main as zoo_main
 from zoo.data import load_data
 from zoo.job.teaching import whole_teacher
 from zoo.models.macs import count_macs
@@ -38,6 +39,22 @@ from zoo.training.trainer import PhaseTrainer
 from zoo.training.world import World
 
 RIVALS = ("even", "resolution", "fastnas")
+
+
+def command(*words: object) -> str:
+    with redirect_stdout(io.StringIO()) as printed:
+        if code := zoo_main([str(word) for word in words]):
+            raise SystemExit(code)
+    return printed.getvalue()
+
+
+def subset(source: Path, per_class: int, folder: Path) -> None:
+    """Links to the first training images of each class, and to the whole test split."""
+    for images in (source / "train").iterdir():
+        (folder / "train" / images.name).mkdir(parents=True)
+        for image in sorted(images.iterdir())[:per_class]:
+            (folder / "train" / images.name / image.name).symlink_to(image.resolve())
+    (folder / "test").symlink_to((source / "test").resolve())
 
 
 def mmacs(model: Any, side: int) -> float:

@@ -88,10 +88,10 @@ def test_options_and_a_reset_head_are_saved(name, tmp_path):
 def test_a_supernet_keeps_its_space_budget_and_logits(tmp_path):
     space = zoo.Space(widths=(4, 8), depths=(1, 2), strides=(1, 2), stem=4, first=4, head=8, image_size=16)
     model, x = zoo.create_model("proxyless", num_classes=3, space=space, target_ms=0.1), torch.randn(1, 3, 16, 16)
-    for choice in model.choices().values():
+    for choice in model.gates().values():
         choice.logits.data.normal_()
     back = zoo.create_model(zoo.save_model(model, tmp_path))
-    assert back.options() == model.options()
+    assert (back.options(), back.budget) == (model.options(), model.budget)
     torch.testing.assert_close(back.eval()(x), model.eval()(x), rtol=0, atol=0)
 
 

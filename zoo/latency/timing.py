@@ -1,5 +1,0 @@
-import sys
-
-from zoo.costs import timing
-
-sys.modules[__name__] = timing
