@@ -77,6 +77,8 @@ class Frame:
 class Backend:
     """The hooks by which a way of distributing a model follows its forwards. As they are, they serve one process."""
 
+    ties_branches = False  # Whether `finish` must see each gate's call, even if its output has a gradient.
+
     def begin(self, engine: Engine, frame: Frame) -> None:
         """Called as an outermost frame with gradients opens, before its route is drawn. Not for a recompute."""
 

@@ -14,7 +14,7 @@ from .compiling import call_branch
 from .estimators import keep_inputs, with_gate_gradient
 from .gate_base import BaseChoice, BaseGate, Part
 from .references import Ref
-from .scope import Scope
+from .scope import Scope, drawn_branch
 from .stream import pick
 
 T = TypeVar("T")
@@ -90,12 +90,18 @@ class Skip(_KeepOrDrop):
 
     @internals.eager_frame
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # An output with no gradient would need the scope to tie it to the graph.
+        if (kept := drawn_branch(self)) is not None and self.shortcut is None and x.requires_grad:
+            return self._add_branch(x, kept, (x, *args), kwargs) if kept else x
         with Scope(self) as scope:
-            scale = self._scale(scope.take(self, (args, kwargs)))
+            kept = scope.take(self, (args, kwargs))
             y = x if self.shortcut is None else call_branch(self, "shortcut", self.shortcut, (x,), {})
-            if scale:
-                y = torch.add(y, call_branch(self, "branch", self.branch, (x, *args), kwargs), alpha=scale)
-            return scope.finish(y)
+            return scope.finish(self._add_branch(y, kept, (x, *args), kwargs))
+
+    @internals.eager_frame
+    def _add_branch(self, y: Tensor, kept: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        scale = self._scale(kept)
+        return torch.add(y, call_branch(self, "branch", self.branch, args, kwargs), alpha=scale) if scale else y
 
 
 class Gate(_KeepOrDrop):
@@ -131,6 +137,8 @@ class Gate(_KeepOrDrop):
 
     @internals.eager
     def forward(self) -> float:
+        if (kept := drawn_branch(self)) is not None:
+            return self._scale(kept)
         with Scope(self) as scope:
             scale = self._scale(scope.take(self))
             scope.finish(None)
@@ -187,6 +195,8 @@ class Value(BaseGate, Generic[T]):
 
     @internals.eager
     def forward(self) -> T:
+        if (index := drawn_branch(self)) is not None:
+            return self.values[index]
         with Scope(self) as scope:
             value = self.values[scope.take(self)]
             scope.finish(None)

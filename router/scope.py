@@ -26,6 +26,26 @@ _RECORDED = (
 )
 
 
+@internals.eager
+def drawn_branch(gate: BaseGate) -> int | None:
+    """The gate's branch, if its call needs no scope: within a forward that has its route, and nothing to tie or refuse.
+
+    That is most calls, and a scope is most of what a gate costs on the host.
+    """
+    engine: Any = gate.engine
+    if engine is None or not (frames := engine.thread.frames):
+        return None
+    forward = frames[-1].forward
+    if forward.route is None or forward.recorded or forward.backend.ties_branches:
+        return None
+    if engine.gates[gate.index] is not gate:
+        return None
+    branch = forward.route[gate.index]
+    if not gate.runs_branch:
+        frames[-1].taken.append((gate, branch))
+    return branch
+
+
 class Scope(Frame):
     """The context manager that keeps a `Frame` on its thread's stack. A gate's scope needs only the gate."""
 

@@ -81,6 +81,8 @@ class _Pass:
 class StockDDPBackend(Backend):
     """The router's state for one stock wrapper, which it holds weakly."""
 
+    ties_branches = True
+
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp, self._reducer = weakref.ref(ddp), StockReducer(ddp, self._on_gradient)
         self._engines: WeakList[Engine] = WeakList()
