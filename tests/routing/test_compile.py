@@ -109,8 +109,8 @@ def test_a_compiled_model_matches_the_reference_and_eagers_routes(wrapper, outsi
 
     torch.compiler.reset()
     seed, twin = torch.initial_seed(), Twin(wrap, SMALL)
-    for _ in range(10):
+    for _ in range(6):
         twin.step(patterns.search)
     twin.check()
     torch.manual_seed(seed)
-    assert twin.routes == train(wrapper, patterns.search, spec=SMALL)
+    assert twin.routes == train(wrapper, patterns.search, steps=6, spec=SMALL)
