@@ -126,6 +126,15 @@ def test_each_rank_may_train_an_adapter_that_is_frozen_on_the_others(cap):
     router.verify(train_beside(Adapters(), loss, wrap=wrap))
 
 
+@two_ranks
+def test_an_optimizer_that_leaves_out_another_ranks_adapter_is_named():
+    ddp = router.distribute(model := Adapters().choose(dist.get_rank()))
+    squares(ddp, 0, dist.get_rank()).backward()
+    torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1).step()
+    with pytest.raises(RuntimeError, match="frozen on this rank and trains on another.*optimizer does not hold it"):
+        squares(ddp, 1, dist.get_rank())
+
+
 class Lookup(nn.Module):
     """Four tables: sparse, sparse by a function, sparse and unused on one rank, and sparse on one rank alone."""
 

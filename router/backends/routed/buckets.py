@@ -165,16 +165,13 @@ class Bucket:
         if not self._houses:
             internals.copy_each([(grad, self.view(at)) for at, grad in enumerate(self._grads) if grad is not None])
 
-    def absent(self) -> list[int]:
-        """The places that were packed with no gradient."""
-        return [place for place, grad in enumerate(self._grads) if grad is None]
-
-    def fill_absent(self, used: Container[int]) -> None:
-        """Gives a gradient to the parameters that had none to pack here, if another rank `used` them."""
-        for place in self.absent():
-            if self.indices[place] in used:
-                parameter, average = self.parameters[place], self.view(place).detach()
-                if not self._may_move:
-                    average = torch.empty_like(parameter, dtype=self.dtype).copy_(average)
-                # One that it has by now came after the bucket left, or is sparse. A later message averages it.
-                parameter.grad = average if parameter.grad is None else average.add_(parameter.grad)
+    def fill_absent(self, used: Container[int]) -> list[Tensor]:
+        """Gives a gradient to the parameters that had none to pack here, if another rank `used` them. Returns them."""
+        places = [place for place, grad in enumerate(self._grads) if grad is None and self.indices[place] in used]
+        for place in places:
+            parameter, average = self.parameters[place], self.view(place).detach()
+            if not self._may_move:
+                average = torch.empty_like(parameter, dtype=self.dtype).copy_(average)
+            # One that it has by now came after the bucket left, or is sparse. A later message averages it.
+            parameter.grad = average if parameter.grad is None else average.add_(parameter.grad)
+        return [self.parameters[place] for place in places]

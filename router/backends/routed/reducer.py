@@ -28,6 +28,7 @@ from .buffers import Buffers
 from .forecast import forecast
 from .header import share_pairs, training_ranks
 from .index import Pair, ParameterIndex
+from .optimizers import OptimizerWatch
 from .transfer import CommHook, Sender, average_sparse
 
 _TRAINABLE, _SPARSE, _DENSE = 1, 2, 3  # What the trailer says of a gradient that has not left.
@@ -49,6 +50,7 @@ class ReducerState:
     divide_by_all: bool = True  # Under `join`: rather than by the ranks that still have inputs.
     sparse: set[int] = field(default_factory=set)
     guards: dict[int, tuple[Node, Any]] = field(default_factory=dict)  # Accumulators that call `before_gradient`.
+    optimizers: OptimizerWatch = field(default_factory=OptimizerWatch)
     running: "Reduction | None" = None
 
     def drop_guards(self) -> None:
@@ -230,7 +232,9 @@ class Reduction:
     def _land(self, buckets: list[Bucket], used: set[int]) -> None:
         for bucket in buckets:
             self._sender.receive(bucket)
-            bucket.fill_absent(used)
+            filled = bucket.fill_absent(used)
+            if not self._joined:
+                self._state.optimizers.expect(parameter for parameter in filled if not parameter.requires_grad)
 
     def _call_hook(self, hook: CommHook, trainable: list[int], used: set[int]) -> list[Bucket]:
         """Gives the hook the rest of its buckets, with new ones for parameters that have begun to train."""

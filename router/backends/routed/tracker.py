@@ -10,7 +10,6 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ... import torch_internals as internals
 from ...tensors import digest, grad_outputs, replace
@@ -22,11 +21,6 @@ from .index import Draws, ParameterIndex
 from .reducer import ReducerState, Reduction, Window
 
 _trackers: "weakref.WeakSet[BackwardTracker]" = weakref.WeakSet()
-_LOCAL = (
-    "this optimizer would use gradients that are not averaged, so the ranks would train apart: they come from a "
-    "backward pass in eval mode that did not go through the wrapper. Call the wrapper in place of its .module, or "
-    "call model.train(). If each rank is meant to train by itself, use no_sync()."
-)
 
 
 class Host(Protocol):
@@ -70,11 +64,11 @@ class BackwardTracker:
         self._callback: Callable[[], object] = lambda: None  # Weakly, its last act. A backward that raises drops it.
         self._accumulates = self._is_replaced = self.always_syncs = False
         self._training = True  # The mode of the last forward whose gradients were averaged.
-        self._optimizer_hook: object = None
         self._new_window()
         for other in _trackers:  # An earlier wrapper of these weights must not take this one's backward for its own.
             if not other.state.index.numbers.keys().isdisjoint(state.index.numbers):
                 other._newest, other._is_replaced = None, True
+                other.state.optimizers.local.clear()
         _trackers.add(self)
         self._hook_parameters()
         weakref.finalize(self, state.channel.drain)
@@ -83,7 +77,7 @@ class BackwardTracker:
         self.window, self._draws = Window(), Draws()
         self._made: Counter[bool | None] = Counter()  # Forwards that were to sync, by mode.
         self._dropped: Counter[bool | None] = Counter()  # Those of them that no backward has reached.
-        self._has_local_gradients = False
+        self.state.optimizers.local.clear()
 
     def _hook_parameters(self) -> None:
         parameters = enumerate(self.state.index.parameters)
@@ -221,10 +215,8 @@ class BackwardTracker:
         training = None if self._is_replaced else self._host.bypassed()
         if training is None or training or not self._training:
             return training is not None
-        self._has_local_gradients = len(self.state.channel.ranks) > 1
-        if self._optimizer_hook is None:
-            handle = register_optimizer_step_pre_hook(partial(_before_optimizer_step, weakref.ref(self)))
-            self._optimizer_hook = weakref.finalize(self, handle.remove)
+        if len(self.state.channel.ranks) > 1:
+            self.state.optimizers.forbid(self.state.index.parameters[index] for index in self.window.changed)
         return False
 
     def shadow(self) -> None:
@@ -260,13 +252,6 @@ def _on_gradient(reference: weakref.ref[BackwardTracker], index: int, parameter:
             tracker._note_kept()
     elif reduction.overlaps:
         reduction.after_gradient(index)
-
-
-def _before_optimizer_step(reference: weakref.ref[BackwardTracker], optimizer: Any, *_: object) -> None:
-    if (tracker := reference()) is not None and tracker._has_local_gradients and not tracker._is_replaced:
-        stepped = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
-        if any(tracker.state.index.numbers.get(id(p)) in tracker.window.changed for p in stepped):
-            raise RuntimeError(_LOCAL)
 
 
 def _hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:

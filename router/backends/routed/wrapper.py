@@ -203,6 +203,7 @@ class RoutedDataParallel(internals.BareDDP):
                 raise RuntimeError(_TWICE)
             if (tracker := self._tracker) is not None:
                 tracker.recover()
+                tracker.state.optimizers.check(tracker.state.index.numbers)
                 if tracker.state.running is None:  # Not in a checkpoint's recompute.
                     self._follow_changes(tracker)
                 self._backend.begin_call(tracker.state.index.engines)
@@ -240,7 +241,7 @@ class RoutedDataParallel(internals.BareDDP):
         if self.comm_hook is not None:
             raise RuntimeError("register_comm_hook can only be called once")
         if hook in _PLAIN_HOOKS and (state or dist.group.WORLD) is self.process_group:
-            self.reduce_dtype = _PLAIN_HOOKS[hook]
+            self.reduce_dtype = _PLAIN_HOOKS[hook] or self.reduce_dtype
         else:
             if engines_of(self.module):
                 refuse_if_zeros_break(hook, state, self.parameters())
