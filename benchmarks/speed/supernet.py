@@ -14,6 +14,7 @@ import router
 import zoo
 from benchmarks.speed import stock
 from benchmarks.speed.timing import WARM_UP, Bench, Step, count_buckets, fastest, race, ratio, sgd, table
+from zoo.costs import CostTable
 
 BATCH = 16, 96, 1000
 FLOOR = "no communication"
@@ -105,6 +106,8 @@ def candidates(bench: Bench, create: Callable[[], Any]) -> Any:
     for name, choice in wide.gates().items():
         copies = [copy.deepcopy(candidate) for _ in range(10) for candidate in choice.candidates]
         wide.set_submodule(name, router.Choice(copies, choice.costs * 10))
+    terms = [(name, choice.costs) for name, choice in router.attach(wide).gates().items()]
+    wide.cost_table = CostTable("macs", {name: len(costs) for name, costs in terms}, terms)
 
     def wide_path(model: Any, number: int) -> list[int]:
         draws, pairs = random.Random(number), zip(path_at(model, number), model.space.slots, strict=True)
@@ -112,7 +115,7 @@ def candidates(bench: Bench, create: Callable[[], Any]) -> Any:
 
     contenders = {
         "distribute": routed(bench, supernet, distribute),
-        "distribute, 10 times the candidates": routed(bench, router.attach(wide), distribute, path=wide_path),
+        "distribute, 10 times the candidates": routed(bench, wide, distribute, path=wide_path),
     }
     return table("Supernet, more candidates", race(bench, contenders))
 

@@ -131,7 +131,7 @@ def test_an_optimizer_that_leaves_out_another_ranks_adapter_is_named():
     ddp = router.distribute(model := Adapters().choose(dist.get_rank()))
     squares(ddp, 0, dist.get_rank()).backward()
     torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1).step()
-    with pytest.raises(RuntimeError, match="frozen on this rank and trains on another.*optimizer does not hold it"):
+    with pytest.raises(RuntimeError, match=r"frozen on this rank and trains on another.*optimizer does not hold it"):
         squares(ddp, 1, dist.get_rank())
 
 

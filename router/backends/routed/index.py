@@ -14,6 +14,10 @@ from ...gate_base import BaseChoice, named_gates
 _engine = attrgetter("engine")
 
 
+def is_differentiable(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() or parameter.is_complex()
+
+
 class Pair(NamedTuple):
     """Two candidates that the two-path estimator drew for a choice."""
 
@@ -49,7 +53,7 @@ class ParameterIndex:
         self.parameters: list[Tensor] = [
             parameter
             for name, parameter in model.named_parameters()
-            if name not in ignored and (parameter.is_floating_point() or parameter.is_complex())
+            if name not in ignored and is_differentiable(parameter)
         ]
         self.numbers = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self.engines = engines_of(model)

@@ -14,14 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import torch_internals as internals
 from ...distributed_checkpoint import follow_set_state_dict
 from ...engine import Backend, Engine, Forward, Frame, engines_of, register_backend, set_trainable
-from ...gate_base import BaseGate
 from ...handshake import gather, require_same
 from ...sampling import draw
 from ...sync import agree, broadcast, shapes, share_after_join
@@ -31,19 +29,11 @@ from ..power_sgd import refuse_if_zeros_break
 from .buckets import Layouts
 from .buffers import Buffers
 from .header import require_same_change
-from .index import Draws, ParameterIndex
-from .options import REDUCE_DTYPES, bucket_caps, takes_ddps_arguments
+from .index import Draws, ParameterIndex, is_differentiable
+from .options import PLAIN_HOOKS, REDUCE_DTYPES, TWICE, bucket_caps, takes_ddps_arguments, why_refused
 from .reducer import ReducerState
 from .tracker import BackwardTracker
 from .transfer import CommHook
-
-_TWICE = "the model is wrapped twice, by distribute and by another DistributedDataParallel: keep distribute alone"
-# These hooks keep no state, so they can serve buckets that change with each step.
-_PLAIN_HOOKS: dict[object, torch.dtype | None] = {
-    default_hooks.allreduce_hook: None,
-    default_hooks.bf16_compress_hook: torch.bfloat16,
-    default_hooks.fp16_compress_hook: torch.float16,
-}
 
 
 @takes_ddps_arguments
@@ -74,22 +64,6 @@ def distribute(
     return RoutedDataParallel(model, timeout, ddp_options, reduce_dtype)
 
 
-def _refusal(model: nn.Module) -> str:
-    for name, module in model.named_modules():
-        if isinstance(module, DistributedDataParallel):
-            return _TWICE
-        if internals.is_sharded(module):
-            return "FSDP has sharded this model and averages its gradients, so it needs no distribute"
-        if isinstance(module, BaseGate) and module.engine is None:
-            return f"gate {name!r} has no router: call router.attach(model) before distribute"
-    for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            return f"{name} has no shape yet: run one forward before distribute"
-        if internals.is_stepped_in_backward(parameter):
-            return f"an optimizer steps {name} during the backward pass, before it is averaged: step it afterwards"
-    return ""
-
-
 class RoutedDataParallel(internals.BareDDP):
     """What `distribute` returns: DDP's interface, with a `BackwardTracker` in place of its reducer."""
 
@@ -109,7 +83,7 @@ class RoutedDataParallel(internals.BareDDP):
             group = options["process_group"] = next(group for group in given if group is not None)
         # Before DDP's own checks, which raise on some ranks and leave the rest waiting.
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-        refusal, trains = _refusal(model), any(parameter.requires_grad for parameter in model.parameters())
+        refusal, trains = why_refused(model), any(parameter.requires_grad for parameter in model.parameters())
         layout = [] if refusal else [*shapes(model), f"reduce_dtype={reduce_dtype}"]
         refusals, training, layouts = zip(*gather((refusal, trains, layout), group, device), strict=True)
         if any(refusals) or not any(training):
@@ -120,7 +94,7 @@ class RoutedDataParallel(internals.BareDDP):
         static_graph, precision = options.pop("static_graph", True), options.pop("mixed_precision", None)
         options.pop("delay_all_reduce_named_params", None)
         options.pop("param_to_hook_all_reduce", None)
-        frozen = [p for p in model.parameters() if not p.requires_grad and (p.is_floating_point() or p.is_complex())]
+        frozen: list[Tensor] = [p for p in model.parameters() if not p.requires_grad and is_differentiable(p)]
         set_trainable(frozen, True)  # DDP wants the same ones frozen on every rank.
         try:
             super().__init__(model, **options)
@@ -170,7 +144,7 @@ class RoutedDataParallel(internals.BareDDP):
         fresh = sorted(set(range(len(new.parameters))) - set(moved.values()))
         same_numbers = moved == {index: index for index in range(len(old.parameters))}
         if fresh or not same_numbers or len(state.buffers.layers) != len(buffers.layers) or old.engines != new.engines:
-            refusal = _refusal(self.module)
+            refusal = why_refused(self.module)
             change = digest((refusal or shapes(self.module), fresh, len(buffers.layers)))
             require_same_change(state.channel, change, len(old.parameters))
             if refusal:
@@ -200,7 +174,7 @@ class RoutedDataParallel(internals.BareDDP):
         self._backend.forwards.clear()
         if torch.is_grad_enabled():
             if (outer := internals.active_ddp()) is not None and outer is not self and self in outer.modules():
-                raise RuntimeError(_TWICE)
+                raise RuntimeError(TWICE)
             if (tracker := self._tracker) is not None:
                 tracker.recover()
                 tracker.state.optimizers.check(tracker.state.index.numbers)
@@ -240,8 +214,8 @@ class RoutedDataParallel(internals.BareDDP):
             raise TypeError(f"a communication hook is a function of a state and a bucket, not {hook!r}")
         if self.comm_hook is not None:
             raise RuntimeError("register_comm_hook can only be called once")
-        if hook in _PLAIN_HOOKS and (state or dist.group.WORLD) is self.process_group:
-            self.reduce_dtype = _PLAIN_HOOKS[hook] or self.reduce_dtype
+        if hook in PLAIN_HOOKS and (state or dist.group.WORLD) is self.process_group:
+            self.reduce_dtype = PLAIN_HOOKS[hook] or self.reduce_dtype
         else:
             if engines_of(self.module):
                 refuse_if_zeros_break(hook, state, self.parameters())
