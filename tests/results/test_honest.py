@@ -63,6 +63,10 @@ def test_a_run_with_no_record_knows_its_images_in_data_that_has_grown(first, tmp
     assert sorted(found.tolist()) == sorted(recorded.tolist())
 
 
+def test_a_runs_checkpoint_has_seen_what_its_model_has(first):
+    assert np.array_equal(seen.recorded(max(first.glob("checkpoints/step-*"))), seen.recorded(first / "model"))
+
+
 def test_evaluate_leaves_out_what_the_model_was_trained_on(first, tmp_path, capsys):
     model, data = shutil.copytree(first / "model", tmp_path / "copy"), first.with_name("data")
     assert command("evaluate", model, "--data", data, "--json") == 0

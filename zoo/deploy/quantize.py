@@ -47,6 +47,10 @@ class Quantized(NamedTuple):
     doubt: float
 
     @property
+    def good_enough(self) -> bool:
+        return max(self.lost, self.doubt) <= GOOD_ENOUGH
+
+    @property
     def harm(self) -> float:
         # Weights of 7 bits give the same answers on every CPU, so 8 must be clearly better.
         return max(self.lost, self.doubt) + _NOISE * (not self.recipe.reduce_range)
@@ -149,14 +153,14 @@ def quantize(model: OnnxModel, calibration: Batches, validation: Batches) -> Qua
             return min(results, key=lambda result: result.harm)
 
         best = better(tried(Recipe()), tried(Recipe(reduce_range=False)))
-        if best.harm > GOOD_ENOUGH:
+        if not best.good_enough:
             best = better(best, tried(replace(best.recipe, averaged=True)))
-        if best.harm > GOOD_ENOUGH:
+        if not best.good_enough:
             recipe = best.recipe
             groups = _by_suffering(model, make, recipe, calibration)
             for count in sorted({math.ceil(share * len(groups)) for share in _FLOAT_SHARES} - {len(groups)}):
                 recipe = replace(recipe, in_float=frozenset(layer for group in groups[:count] for layer in group))
                 best = better(best, tried(recipe), tried(replace(recipe, reduce_range=not recipe.reduce_range)))
-                if best.harm <= GOOD_ENOUGH:
+                if best.good_enough:
                     break
     return best

@@ -24,7 +24,7 @@ from zoo.registry import REGISTRY
 from zoo.runs import rosters
 from zoo.runs.checkpoints import data_identity
 from zoo.runs.config import open_config
-from zoo.runs.folder import CONFIG, MODEL, run_around
+from zoo.runs.folder import CHECKPOINTS, CONFIG, MODEL, is_run, run_around
 from zoo.settings import Settings
 from zoo.util.checks import one_line
 from zoo.util.files import atomic_write
@@ -82,17 +82,23 @@ def _from_run(run: Path, moved_to: str | None, warn: Warn) -> np.ndarray | None:
     return None
 
 
+def _beside(place: Path, name: str) -> tuple[Path | None, Path | None]:
+    """A file beside the weights in a folder or file, or else in their run's model; and that run."""
+    folder = Path(os.path.abspath(place if place.is_dir() else place.parent))
+    run = folder.parent if folder.name == CHECKPOINTS and is_run(folder.parent) else run_around(folder)
+    paths = [folder / name, run / MODEL / name] if run else [folder / name]
+    return next(filter(Path.is_file, paths), None), run
+
+
 def recorded(place: Path) -> np.ndarray | None:
-    """The record beside the weights in a folder or file. A run's supernet and exports share that of its model."""
-    run = run_around(folder := place if place.is_dir() else place.parent)
-    paths = [folder / NAME, run / MODEL / NAME] if run else [folder / NAME]
-    return next((_read(path) for path in paths if path.is_file()), None)
+    """The record of the weights in a folder or file. A run's supernet, exports and checkpoints share its model's."""
+    return _read(path) if (path := _beside(place, NAME)[0]) else None
 
 
 def of_weights(place: Path, data: str | None, warn: Warn) -> np.ndarray | None:
     """What those weights have seen, by their record or else by their run. None if they have neither."""
-    known, run = recorded(place), run_around(place if place.is_dir() else place.parent)
-    return _from_run(run, data, warn) if known is None and run else known
+    path, run = _beside(place, NAME)
+    return _read(path) if path else _from_run(run, data, warn) if run else None
 
 
 def _start_of(settings: Settings) -> Path | None:
@@ -106,7 +112,7 @@ def past_of(settings: Settings, folder: Path, saved: dict[str, Any] | None, warn
     """For the run in `folder`, which resumes if `saved` is its checkpoint."""
     past = Past()
     if start := _start_of(settings):
-        config = (start if start.is_dir() else start.parent) / CONFIG_NAME
+        config = _beside(start, CONFIG_NAME)[0] or start
         with suppress(InputError):  # Bare weights may lie beside any other file of that name.
             past = replace(past, pixel_range=read_config(config).pretrained_cfg.get("pixel_range"))
         past = replace(past, seen=of_weights(start, settings.data, warn))
