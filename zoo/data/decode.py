@@ -140,7 +140,7 @@ def _for_low_bytes(tile: Any) -> Any:
 
 
 def _deep_values(store: FileStore | ShardStore, index: int, image: Image.Image) -> np.ndarray:
-    values = np.atleast_3d(_upright(image))
+    values = np.atleast_3d(np.asarray(_upright(image)))
     if values.shape[2] == 1:
         return values
     # Pillow keeps only the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one.

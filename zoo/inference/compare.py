@@ -20,7 +20,7 @@ from zoo.util.console import printable
 SECONDS = 3.0
 
 
-def _chain(place: int, model: Any, runtime: str) -> Chain:
+def _chain(place: int, model: Any, runtime: Any) -> Chain:
     batch, setup = random_batch(1, model.pretrained_cfg["input_size"]), Setup(runtime=runtime)
     if isinstance(model, OnnxModel):
         run = functools.partial(open_session(model.content, setup.threads).run, None)

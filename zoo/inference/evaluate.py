@@ -113,7 +113,7 @@ def run_data(run: Run, cfg: Mapping[str, Any], moved_to: str | None, warn: Warn)
         raise error if moved_to else _unopened(error) from None
     if change := _change(run, past, data.identity, warn):
         raise InputError(f"{data.name} is not the data that the search ran on: {change}. Give that data as --data.")
-    own = {"pixel_range": cfg.get("pixel_range"), "crop_mode": cfg.get("crop_mode") or "center"}
+    own: dict[str, Any] = {"pixel_range": cfg.get("pixel_range"), "crop_mode": cfg.get("crop_mode") or "center"}
     return replace(data, mean=tuple(cfg["mean"]), std=tuple(cfg["std"]), **own)
 
 

@@ -63,9 +63,9 @@ def read_config(path: Path, label: object = None) -> Config:
         if not authors.is_authors_config(values := read_json(path)):
             return parse_config(values)
         run = {}
-        if path.name == authors.CONFIG_NAME and (file := path.with_name(authors.RUN_CONFIG_NAME)).is_file():
-            with naming(file.name):
-                run = read_json(file)
+        if path.name == authors.CONFIG_NAME and (beside := path.with_name(authors.RUN_CONFIG_NAME)).is_file():
+            with naming(beside.name):
+                run = read_json(beside)
         return authors.parse_authors_config(values, run)
 
 
