@@ -236,7 +236,7 @@ class Engine:
         self._frozen = []
 
 
-def set_trainable(tensors: list[Tensor], trainable: bool) -> None:
+def set_trainable(tensors: Sequence[Tensor], trainable: bool) -> None:
     for tensor in tensors:
         tensor.requires_grad = trainable
 

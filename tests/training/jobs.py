@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -37,7 +38,8 @@ def train_here(*flags):
     """In the test's own process, on one rank."""
     from zoo.cli import main
 
-    return main(["train", "--nproc", "1", "--device", "cpu", *map(str, flags)])
+    with mock.patch("zoo.supernets.pricing._FOR_REFERENCE", 0):  # No test of a job depends on how well it times.
+        return main(["train", "--nproc", "1", "--device", "cpu", *map(str, flags)])
 
 
 def rows(folder):
@@ -98,9 +100,10 @@ def _job_main(flags, folder, log, patch):
 
     from zoo.cli import main
     from zoo.costs import timing
+    from zoo.supernets import pricing
 
     torch.set_num_threads(1)
-    timing.MAX_SAMPLES = 500  # No test of a job depends on how well it times.
+    timing.MAX_SAMPLES, pricing._FOR_REFERENCE = 500, 0  # No test of a job depends on how well it times.
     if patch:
         patch()  # The ranks are forked, so they inherit it.
     sys.exit(main(["train", *map(str, flags)]))

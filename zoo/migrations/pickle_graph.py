@@ -125,6 +125,7 @@ class _Writer(pickle._Pickler):
     """The pickler that is written in Python: the other one imports each name to check it."""
 
     write: Callable[[bytes], object]
+    save_reduce: Callable[..., None]
 
     def persistent_id(self, value: Any) -> Any:
         return value.key if isinstance(value, _Storage) else None
