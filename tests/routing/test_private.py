@@ -26,6 +26,7 @@ def test_no_other_file_uses_a_private_name_that_the_router_does_not_define():
     nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     defined = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)} | {"_RUNTIME", "_replace"}
+    defined.add("_exit")  # Python's own.
     defined |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     used = {node.attr for node in attributes}
     for node in nodes:
