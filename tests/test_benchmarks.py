@@ -21,7 +21,7 @@ def test_the_speed_benchmark_runs_every_contender(tmp_path):
     printed = torchrun("-m", "benchmarks.speed", *sizes, "--json", tmp_path / "ratios.json", timeout=280).stdout
     ratios = json.loads((tmp_path / "ratios.json").read_text())
     assert printed.count("###") - 1 == len(ratios) == 12
-    assert len(ratios["weights"]) == 7
+    assert len(ratios["weights"]) == 6
     assert f"take {ratios['trainer']:.1%} of its steps" in printed
 
 

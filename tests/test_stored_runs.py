@@ -1,4 +1,4 @@
-"""A run that format version 1 stored opens whole. Never write one again: add a folder for a new version."""
+"""A run that an earlier format version stored opens whole. Never write one again: add a folder for a new version."""
 
 import json
 import shutil
@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import zoo
+from tests.stored_own import own_model
 from tests.training.jobs import rows, summary, train_here
 from zoo.cli import main
+from zoo.runs import checkpoints
 from zoo.runs.summary import cost
 
 STORED = Path(__file__).with_name("stored_v1")
@@ -30,6 +32,23 @@ def test_a_stopped_run_resumes_and_ends_as_well_as_it_did(stored, tmp_path):
     assert cost(summary(run), "predicted") <= cost(summary(run), "target")
     supernet = zoo.create_model(finished / "supernet")
     assert list(supernet.best_route(supernet.budget).values()) == summary(finished)["path"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["stored_searches_v1/own", "stored_searches_v1/reinforce", "stored_searches_v1/evolution", "stored_v2/stopped"],
+)
+def test_a_search_that_was_stopped_midway_keeps_what_it_had_learnt_and_finishes(name, tmp_path):
+    run = shutil.copytree(STORED.parent / name, tmp_path / "run")
+    before, learner = rows(run), checkpoints.load_newest(run, pytest.fail)["learner"]
+    searcher = learner.get("architect", learner)
+    assert searcher["steps_taken"] == sum(row["phase"] != "warmup" for row in before) > 0
+    assert searcher["learnt"].get("comparisons") or any(map(any, searcher["learnt"]["merits"].values()))
+    model = own_model() if name.endswith("own") else None
+    found = zoo.search(model, resume=True, output=run, device="cpu", workers=0, quiet=True).summary
+    assert found["resumed_from_step"] == len(before) and rows(run)[: len(before)] == before
+    assert rows(run)[len(before)]["phase"] == before[-1]["phase"] and not found["skipped_steps"]
+    assert 0 < cost(found, "predicted") <= cost(found, "target")
 
 
 def test_its_config_and_table_start_the_same_run(tmp_path):

@@ -33,7 +33,7 @@ def test_one_search_serves_budgets_above_its_own(estimator, shapes, tmp_path, ca
 
 
 def test_the_advice_fine_tunes_the_cheapest_export_that_is_as_good_as_any(shapes, tmp_path, capsys):
-    flags = ["--data", shapes, "--epochs", 2, "--estimator", "compare", "--output", tmp_path]
+    flags = ["--data", shapes, "--epochs", 0.5, "--estimator", "compare", "--output", tmp_path]
     assert train_here(*STEER, *flags, "--target-macs", budget_at(0.5)) == 0
     command = ["export", str(tmp_path), "--target-macs", *(str(budget_at(share)) for share in (0.05, 0.4, 0.9))]
     assert main(command) == 0

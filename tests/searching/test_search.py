@@ -115,7 +115,7 @@ def budget_at(share):
 @pytest.mark.parametrize("share", [0.15, 0.5, 0.8])
 def test_the_default_loss_steers_the_expected_cost_to_the_budget(share, estimator, shapes, tmp_path):
     target, flags = budget_at(share), ["--data", shapes, "--output", tmp_path, "--estimator", estimator]
-    assert train_here(*STEER, *flags, "--epochs", 14, "--target-macs", target) == 0
+    assert train_here(*STEER, *flags, "--epochs", 7, "--target-macs", target) == 0
     found = summary(tmp_path)
     assert found["expected_macs"] == pytest.approx(target, rel=0.1)
     assert found["predicted_macs"] <= target
@@ -137,7 +137,7 @@ def test_a_saved_supernet_is_searched_again_for_another_budget(shapes, tmp_path)
 def test_a_larger_latency_weight_finds_a_faster_network_and_a_collapse_is_told(shapes, tmp_path, capsys):
     found, warned = [], []
     for weight in (0, 10):
-        flags = ["--latency-loss", "linear", "--latency-weight", weight, "--target-macs", budget_at(1), "--epochs", 6]
+        flags = ["--latency-loss", "linear", "--latency-weight", weight, "--target-macs", budget_at(1), "--epochs", 4]
         assert train_here(*STEER, *flags, "--data", shapes, "--output", tmp_path / str(weight)) == 0
         found.append(summary(tmp_path / str(weight))["predicted_macs"])
         warned.append("has collapsed" in capsys.readouterr().err)

@@ -88,10 +88,10 @@ def test_a_refused_start_works_as_advised(train, name):
     train(0, *right)
 
 
-def test_too_few_images_are_enough_with_as_many_more_as_advised(train, tmp_path):
+def test_too_few_images_are_enough_with_as_many_more_as_advised(train, shapes, tmp_path):
     data = write_shapes(tmp_path / "few", [("train", 1)])
     for index in range(int(re.search(r"Add at least (\d+)", train(2, *BRIEF, data=data))[1])):
-        shutil.copy(data / "train/down/0.png", data / f"train/down/more{index}.png")
+        shutil.copy(shapes / f"train/down/{10 + index}.png", data / f"train/down/more{index}.png")
     train(0, *BRIEF, data=data)
 
 

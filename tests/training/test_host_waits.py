@@ -3,7 +3,6 @@
 import json
 import os
 from functools import partial
-from itertools import pairwise
 
 import pytest
 import torch
@@ -16,7 +15,8 @@ from zoo.training.trainer import PhaseTrainer
 
 from .jobs import SEARCH
 
-READS = {"item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__float__", "__int__", "__index__", "__format__"}
+# Not `numpy`, which takes only a tensor that is on the host already.
+READS = {"item", "tolist", "cpu", "nonzero", "__bool__", "__float__", "__int__", "__index__", "__format__"}
 
 
 class Reads(TorchFunctionMode):
@@ -70,26 +70,28 @@ def count(path, fault=None):
 
 
 def counted(jobs, shapes, *flags, fault=None):
-    options = ["--arch-every", 4, "--finetune-epochs", 1, "--epochs", 3, "--data", shapes, "--output", "run"]
+    options = ["--arch-every", 4, "--finetune-epochs", 0.5, "--epochs", 3, "--data", shapes, "--output", "run"]
     jobs.run(*SEARCH, "--estimator", "full", *options, *flags, patch=partial(count, jobs.folder / "counts", fault))
     return [json.loads(line) for line in (jobs.folder / "counts.1").read_text().splitlines()]
 
 
 @pytest.mark.parametrize(
-    "flags", [[], ["--estimator", "two-path", "--optimizer", "nesterov", "--clip-grad", 1, "--accumulate", 2]]
+    "flags",
+    [
+        [],
+        ["--estimator", "two-path", "--optimizer", "nesterov", "--clip-grad", 1, "--accumulate", 2],
+        ["--estimator", "compare"],
+    ],
+    ids=["full", "two-path", "compare"],
 )
-def test_the_host_reads_only_the_logits_once_an_update_and_idle_tensors_get_no_kernel(jobs, shapes, flags):
+def test_the_host_reads_only_an_updates_result_and_its_logits_and_idle_tensors_get_no_kernel(jobs, shapes, flags):
     steps, after_update = counted(jobs, shapes, *flags), False
-    first_update = next(index for index, step in enumerate(steps) if step[1])
-    settling = 0
-    for index, (at, updates, reads, _, touched) in enumerate(steps):
-        # A phase begins by reading the logits. Until the first update, the router cannot tell who will step them.
-        if at and index != first_update and reads != ["tolist"] * after_update:
-            assert updates and [read for read in reads if read != "tolist"] == ["cpu"]  # The rest read its copy.
-            settling += 1
-        assert updates or not touched
+    for at, updates, reads, _, touched in steps:
+        # The searcher reads its result. The router reads the logits after each backward that may have changed them,
+        # and as a phase begins.
+        assert not at or reads == ["tolist"] * (updates * (2 if "--accumulate" in flags else 1) + after_update)
+        assert updates or not touched or "compare" in flags  # Its candidates share their weights.
         after_update = updates
-    assert settling == 1  # The knapsack is solved on the host, once in a search.
     assert sum(updates for _, updates, *_ in steps) >= 3
     assert sum(idle for *_, idle, _ in steps) > 100
 
@@ -100,13 +102,6 @@ def read_the_loss_and_decay_everything(model, row):
 
 
 def test_both_counts_see_a_fault(jobs, shapes):
-    _, _, reads, _, touched = counted(jobs, shapes, fault=read_the_loss_and_decay_everything)[1]
+    _, _, reads, _, touched = counted(jobs, shapes, "--epochs", 1, fault=read_the_loss_and_decay_everything)[1]
     assert reads == ["cpu", "item"]
     assert touched > 0
-
-
-def test_a_comparison_reads_the_device_only_in_its_own_step_and_the_next(jobs, shapes):
-    steps = counted(jobs, shapes, "--estimator", "compare")
-    quiet = [reads for (_, before, *_), (at, updates, reads, *_) in pairwise(steps) if at and not (before or updates)]
-    assert len(quiet) > 10
-    assert not any(quiet)

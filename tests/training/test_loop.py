@@ -16,7 +16,7 @@ from zoo.tasks import Score
 from zoo.training import loop
 from zoo.training.trainer import ModelRunner
 
-from .jobs import FIXED, SEARCH, SMALL, rows, summary, train_here, weights, write_shapes
+from .jobs import FIXED, SEARCH, SMALL, SPACE, rows, summary, train_here, weights, write_shapes
 
 
 def record(folder):
@@ -142,7 +142,8 @@ def compile_without_a_c_compiler():
 
 
 def test_a_compiled_search_follows_the_eager_one(jobs, shapes):
-    flags = [*SEARCH, "--finetune-epochs", 0.5, "--optimizer", "sgd", "--lr", 0.01, "--data", shapes, "--output"]
+    flags = [*SEARCH, "--finetune-epochs", 0.5, "--optimizer", "sgd", "--lr", 0.01, "--data", shapes]
+    flags += ["--space", SPACE.replace("depths: [3]", "depths: [2]"), "--epochs", 1, "--output"]
     jobs.run(*flags, "eager")
     jobs.run(*flags, "compiled", "--compile", patch=compile_without_a_c_compiler)
     eager, compiled = ([row["loss"] for row in rows(jobs.folder / name)] for name in ("eager", "compiled"))

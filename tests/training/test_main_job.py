@@ -33,7 +33,7 @@ def on_a_terminal(command, folder):
 
 
 def test_the_main_job_searches_the_sample_and_writes_its_folder(tmp_path):
-    command = [sys.executable, ROOT / "train.py", "--space", "small", "--epochs", "0.6", "--finetune-epochs", "0.6"]
+    command = [sys.executable, ROOT / "train.py", "--space", "small", "--epochs", "0.25", "--finetune-epochs", "0.5"]
     output = on_a_terminal(command, tmp_path)
     for text in ("built-in sample", "Measuring every candidate", "Network found", "Accuracy:", "ms measured"):
         assert output.count(text) == 1

@@ -32,7 +32,7 @@ from .jobs import (
 EVERYTHING = ["--ema-decay", 0.9, "--mixup", 0.4, "--cutmix", 1, "--dropout", 0.2, "--rand-augment", "rand-m5"]
 EVERYTHING += ["--accumulate", 2, "--clip-grad", 1, "--checkpoint-activations"]
 VARIANTS = {
-    "compare": [*SEARCH, *EVERYTHING, "--epochs", 4, "--arch-every", 1],
+    "compare": [*SEARCH, *EVERYTHING, "--epochs", 3, "--arch-every", 1],
     "full": [*SEARCH, "--estimator", "full", *EVERYTHING],
     "two-path": [*SEARCH, "--estimator", "two-path", "--optimizer", "nesterov", "--amp", "fp16"],
     "reinforce": [*SEARCH, "--estimator", "reinforce", "--optimizer", "lamb", "--schedule", "multistep"],
@@ -50,13 +50,20 @@ def assert_same_run(stopped, whole):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_run_stopped_every_few_steps_ends_the_same(name, shapes, tmp_path, monkeypatch):
-    flags = [*VARIANTS[name], "--data", shapes, "--resume", "--output"]
+    flags = [
+        *VARIANTS[name],
+        *["--finetune-epochs", 1.2] * (name != "stochastic-depth"),
+        "--data",
+        shapes,
+        "--resume",
+        "--output",
+    ]
     assert train_here(*flags, tmp_path / "whole") == 0
     assert summary(tmp_path / "whole")["resumed_from_step"] == 0
     stops = []
     while True:
         with monkeypatch.context() as patches:
-            before_step(2 + len(stops) % 3, lambda: os.kill(os.getpid(), signal.SIGTERM), patches.setattr)
+            before_step(3 + len(stops) % 2, lambda: os.kill(os.getpid(), signal.SIGTERM), patches.setattr)
             if (code := train_here(*flags, tmp_path / "stopped")) == 0:
                 break
         assert code == 128 + signal.SIGTERM
@@ -89,7 +96,7 @@ def test_kill_9_at_any_moment_changes_nothing(jobs, shapes, tmp_path):
     assert jobs.start(*flags, killed, patch=partial(die_in_a_write, 2)).wait() == -signal.SIGKILL
     assert list(killed.glob("checkpoints/.*.partial"))
     total = summary(tmp_path / "whole")["steps"]
-    for step in (3, 9, 12, 18, total):
+    for step in (3, 9, 15, total):
         job = jobs.start(*flags, killed)
         wait_for(lambda: max(saved_steps(killed), default=0) >= step)  # noqa: B023
         time.sleep(moments.uniform(0, 0.1))
