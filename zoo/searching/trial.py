@@ -76,7 +76,7 @@ class Trial:
     def losses(self, routes: Sequence[Route]) -> np.ndarray:
         """Each route's loss under the same dropout. One that is not finite counts as the worst, unless all are."""
         others = self.router.sample()  # For the gates that are not searched.
-        devices, losses = [self.device] * (self.device.type != "cpu"), []
+        devices, losses = [self.device] * (self.device.type != "cpu"), list[Tensor]()
         for route in routes:
             self.route, rewinds = route, len(losses) < len(routes) - 1
             with torch.random.fork_rng(devices, rewinds, device_type=self.device.type):  # noqa: SIM117
