@@ -39,18 +39,23 @@ def jpeg(width: int, height: int) -> bytes:
     return buffer.getvalue()
 
 
+def unique(content: bytes, number: int) -> bytes:
+    """The same picture in other bytes of one size: the hardest case for the search for copies."""
+    return content + number.to_bytes(4, "big")
+
+
 def write_folder(root: Path, count: int, content: bytes) -> None:
     for number in range(count):
         folder = root / f"n{number % CLASSES:08}"
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{folder.name}_{number}.JPEG").write_bytes(content)
+        (folder / f"{folder.name}_{number}.JPEG").write_bytes(unique(content, number))
 
 
 def write_shards(root: Path, count: int, content: bytes) -> None:
     for first in range(0, count, 10_000):
         with tarfile.open(root / f"train-{first:06}.tar", "w") as archive:
             for number in range(first, min(first + 10_000, count)):
-                for extension, payload in (("jpg", content), ("cls", b"%d" % (number % CLASSES))):
+                for extension, payload in (("jpg", unique(content, number)), ("cls", b"%d" % (number % CLASSES))):
                     info = tarfile.TarInfo(f"n{number % CLASSES:08}_{number}.{extension}")
                     info.size = len(payload)
                     archive.addfile(info, io.BytesIO(payload))

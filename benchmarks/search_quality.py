@@ -1,109 +1,152 @@
-"""Does searching beat not searching? The default search against fixed networks of equal cost and equal total steps.
+"""Does the default search beat the best network written by hand, at that network's measured latency?
 
-    python -m benchmarks.search_quality --test-data fashion-mnist --epochs 7 6
-    python -m benchmarks.search_quality --data CIFAR_FOLDER --per-class 300 --batch-size 64
+    python -m benchmarks.search_quality CIFAR_FOLDER --per-class 300 --rivals "24p 48p 96p max"
+    python -m benchmarks.search_quality sample --rivals "16p 32p 64 flat" --latency 2
+    python -m benchmarks.search_quality boards
 
-plain  3x3 blocks only, with the budget spread over the places as the search's prior spreads it.
-prior  What the search would pick, of all kernels, if it measured nothing.
+DATA is as for --data, or a name from benchmarks/generated.py. Each rival is trained by benchmarks/by_hand.py, with and
+without flips, and the one with the best test accuracy sets the budget. The contenders:
 
-Budgets are in MACs, so that the result does not depend on the machine. Each run is one process with one thread.
+adamw    That rival, as it was trained.
+recipe   The same network under our recipe, from zoo.search([network]).
+search   The command, with no flag but the data, the budget and the seed.
+outline  The outline that the search chose, trained alone: what the search would give without its second stage.
 """
 
 import argparse
-import contextlib
-import io
 import json
+import resource
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import zoo
-from zoo.cli import main as zoo_main
-from zoo.data import load_data, steps_per_epoch
-from zoo.models.space import open_space
-from zoo.nas.merit import prior_merits
+from benchmarks import by_hand, generated
+from zoo.costs import Setup, measure_modules
+from zoo.data import eval_batches, load_data, to_device
 
-KINDS = ("searched", "plain", "prior")
-
-
-def command(*words: object) -> str:
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        if code := zoo_main([str(word) for word in words]):
-            raise SystemExit(code)
-    return printed.getvalue()
+KINDS = ("adamw", "recipe", "search", "outline")
+RIVALS = ("24p 48p 96p max", "16p 32p 64p flat", "16p 32 32p 64 64p avg")
 
 
-def subset(source: Path, per_class: int, folder: Path) -> str:
+def subset(source, per_class, folder):
     """Links to the first training images of each class, and to the whole test split."""
     for images in (source / "train").iterdir():
         (folder / "train" / images.name).mkdir(parents=True)
         for image in sorted(images.iterdir())[:per_class]:
             (folder / "train" / images.name / image.name).symlink_to(image.resolve())
     (folder / "test").symlink_to((source / "test").resolve())
-    return str(folder)
+    return folder
 
 
-def trial(args: argparse.Namespace, kind: str, share: float, seed: int, place: Path) -> dict[str, Any]:
-    began, data = time.process_time(), load_data(args.data, seed=seed)
-    shape = {"num_classes": len(data.classes), "in_chans": data.channels, "image_size": data.image_size}
-    cheapest, costliest = zoo.create_model("proxyless", space=args.space, **shape).cost_range()
-    budget = float(f"{cheapest + share * (costliest - cheapest):.3g}")
-    flags = ["--nproc", 1, "--workers", 0, "--data", args.data, "--batch-size", args.batch_size, "--seed", seed]
-    flags += ["--keep", "last"]  # As a short search does by default.
-    if kind == "searched":
-        flags += ["--space", args.space, "--target-macs", budget, *args.flags]
-        flags += ["--epochs", args.epochs[0], "--finetune-epochs", args.epochs[1]]
-    else:
-        space = replace(open_space(args.space), kernels=[3]) if kind == "plain" else args.space
-        supernet = zoo.create_model("proxyless", space=space, **shape)
-        path = supernet.best_path([torch.from_numpy(row) for row in prior_merits(supernet.sizes())], budget)
-        zoo.save_model(supernet.subnet(path), place / "model")
-        # A search holds more images out, so its epochs are shorter.
-        steps = sum(args.epochs) * steps_per_epoch(load_data(args.data, seed=seed, search=True).train, args.batch_size)
-        flags += [
-            "--model",
-            place / "model",
-            "--scratch",
-            "--epochs",
-            steps / steps_per_epoch(data.train, args.batch_size),
+def tensors(data, *splits):
+    batches = [
+        to_device(b, data, "cpu") for split in splits for b in eval_batches(data, split, batch_size=500, workers=0)
+    ]
+    return [torch.cat(parts) for parts in zip(*batches, strict=True)]
+
+
+def cpu_seconds():
+    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+
+class Contest:
+    """One data set, its best hand-made network, and the budget that follows."""
+
+    def __init__(self, args, folder):
+        self.args, self.folder, self.data = args, folder, load_data(args.data)
+        self.shape = self.data.channels, self.data.image_size, len(self.data.classes)
+        self.train, self.test = tensors(self.data, self.data.train, self.data.val), tensors(self.data, self.data.test)
+        tried = {
+            (text, flip): self.by_hand(text, flip, args.seeds[0]) for text in args.rivals for flip in (True, False)
+        }
+        self.rival, self.flip = max(tried, key=tried.get)
+        self.budget = float(f"{args.latency * self.ms(by_hand.convnet(self.rival, *self.shape))[0]:.3g}")
+        print(f"Rival: {self.rival}, {'with' if self.flip else 'without'} flips. Budget: {self.budget} ms.", flush=True)
+        self.outlines = {}
+
+    def ms(self, *networks):
+        return measure_modules([(net, self.test[0][:1]) for net in networks], Setup(runtime="onnxruntime"), seconds=1)
+
+    def by_hand(self, text, flip, seed):
+        torch.manual_seed(seed)
+        model = by_hand.train(by_hand.convnet(text, *self.shape), *self.train, self.args.rival_epochs, flip)
+        return by_hand.accuracy(model, *self.test)
+
+    def alone(self, network, name, seed, **settings):
+        settings |= {"seed": seed, "output": self.folder / f"{name}{seed}", "quiet": True}
+        return zoo.search([network], self.args.data, **settings).summary["accuracy"], ""
+
+    def adamw(self, seed):
+        return self.by_hand(self.rival, self.flip, seed), ""
+
+    def recipe(self, seed):
+        torch.manual_seed(seed)
+        return self.alone(by_hand.convnet(self.rival, *self.shape), "recipe", seed)
+
+    def search(self, seed):
+        run = self.folder / f"search{seed}"
+        flags = [
+            "--data",
+            self.args.data,
+            "--target-ms",
+            self.budget,
+            "--seed",
+            seed,
+            "--output",
+            run,
+            *self.args.flags,
         ]
-    command("train", *flags, "--output", place / "run")
-    summary, seconds = json.loads((place / "run" / "summary.json").read_text()), time.process_time() - began
-    accuracy = summary["accuracy"]
-    if args.test_data:
-        accuracy = json.loads(command("evaluate", place / "run", "--data", args.test_data, "--json"))["top1"]
-    figures = f"{accuracy:.2%} after {summary['steps']} steps and {seconds:.0f} CPU-s"
-    print(f"{budget} MMACs, {kind}, seed {seed}: {figures}, {summary['architecture']}", flush=True)
-    return {"accuracy": 100 * accuracy, "budget": budget}
+        subprocess.run([sys.executable, "-m", "zoo", "train", *map(str, flags)], check=True, stdout=subprocess.DEVNULL)
+        self.outlines[seed] = summary = json.loads((run / "summary.json").read_text())
+        ours, theirs = self.ms(zoo.create_model(run / "model"), by_hand.convnet(self.rival, *self.shape))
+        chosen = f"outline {summary['outline_network']}, by the {summary['decided_by']}, flips {summary['flip']}"
+        return summary[
+            "accuracy"
+        ], f"; {summary['architecture']} at {ours / theirs:.2f} of the rival's latency; {chosen}"
+
+    def outline(self, seed):
+        (channels, side, classes), summary = self.shape, self.outlines[seed]
+        torch.manual_seed(seed)
+        network = zoo.create_model(
+            "convnet", False, classes, channels, layout=summary["outline_network"], image_size=side
+        )
+        return self.alone(network, "outline", seed, flip=summary["flip"])
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", default="sample")
+    parser.add_argument("data")
     parser.add_argument("--per-class", type=int, help="train on so many images of each class of an image folder")
-    parser.add_argument("--test-data", help="score on this; the sample's own 2,000 test images are few")
-    parser.add_argument("--space", default="small")
-    parser.add_argument("--shares", type=float, nargs="+", default=[0.4, 0.1], help="budgets, within the space's range")
-    parser.add_argument("--batch-size", type=int, default=128)
-    parser.add_argument("--epochs", type=float, nargs=2, default=[10, 8], help="of the supernet, and of fine-tuning")
+    parser.add_argument("--rivals", nargs="+", default=RIVALS)
+    parser.add_argument("--rival-epochs", type=int, default=15)
+    parser.add_argument("--latency", type=float, default=1.0, help="the budget, in latencies of the best rival")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("flags", nargs="*", help="after --, more flags for the searches")
+    parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="more flags for the searches")
     args = parser.parse_args(argv)
+    if "outline" in args.kinds and "search" not in args.kinds:
+        parser.error("the outline is the one that the search chose, so --kinds needs search too")
     with tempfile.TemporaryDirectory() as name:
-        if args.per_class:
-            args.data = subset(Path(args.data), args.per_class, Path(name, "data"))
-        for share in args.shares:
-            for kind in args.kinds:
-                runs = [trial(args, kind, share, seed, Path(name, f"{kind}-{share}-{seed}")) for seed in args.seeds]
-                scores = [run["accuracy"] for run in runs]
-                spread = f" ± {statistics.stdev(scores):.2f}" if len(scores) > 1 else ""
-                print(f"{runs[0]['budget']} MMACs, {kind}: {statistics.mean(scores):.2f}{spread}", flush=True)
+        if args.data in generated.SETS:
+            args.data = str(generated.write(args.data, Path(name, "data")))
+        elif args.per_class:
+            args.data = str(subset(Path(args.data), args.per_class, Path(name, "data")))
+        contest = Contest(args, Path(name))
+        for kind in sorted(args.kinds, key=KINDS.index):
+            scores = []
+            for seed in args.seeds:
+                cpu, wall = cpu_seconds(), time.monotonic()
+                score, found = getattr(contest, kind)(seed)
+                took = f"{cpu_seconds() - cpu:.0f} CPU s and {time.monotonic() - wall:.0f} s"
+                print(f"{kind}, seed {seed}: {score:.2%} in {took}{found}", flush=True)
+                scores.append(score)
+            print(f"{kind}: {statistics.mean(scores):.2%}", flush=True)
 
 
 if __name__ == "__main__":

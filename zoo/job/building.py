@@ -10,8 +10,10 @@ from zoo.costs import Budget
 from zoo.errors import InputError, naming
 from zoo.extraction.copying import copy_of
 from zoo.factory import create_model
+from zoo.job.checking import check_model, try_model
 from zoo.job.defaults import shares_weights, with_defaults
 from zoo.job.planning import PLANNERS
+from zoo.job.recipe import is_trained
 from zoo.job.state import Job
 from zoo.job.teaching import named_teacher
 from zoo.models.network import Network
@@ -21,9 +23,6 @@ from zoo.supernets import Supernet
 from zoo.supernets.custom import Custom
 from zoo.supernets.elastic import make_elastic
 from zoo.supernets.pricing import price_search
-from zoo.tasks import Task
-from zoo.training.context import call, predictions
-from zoo.training.optimizing import make_optimizer
 
 _BUDGET_SHARE = 0.4  # Of the way from the cheapest network to the costliest.
 
@@ -35,17 +34,20 @@ def build_model(job: Job) -> None:
     """
     world = job.world
     with world.raise_on_all_ranks():
-        own = None if job.own.model is None else _wrap(job.own.model, job)
+        own: Any = None if job.own.model is None else _wrap(job.own.model, job)
+        own = PLANNERS[job.plan["planner"]].build(job) if job.own.entrants else own
 
     def build() -> tuple[Any, ...]:
-        job.model = own or (PLANNERS[job.plan["planner"]].build(job) if job.plan else _create(job))
-        _prepare(job)
-        return (own.cost_table.to_dict() if own else job.model), job.settings, job.teacher
+        make = PLANNERS[job.plan["planner"]].build if job.plan else _create
+        job.model = make(job) if own is None else own
+        _prepare(job, job.origin.trained if own is None else is_trained(own))
+        costs = own.cost_table.to_dict() if isinstance(own, Supernet) else None
+        return job.model if own is None else None, costs, job.settings, job.teacher
 
-    built, job.settings, job.teacher = world.broadcast_from_rank0(build)
-    job.model = own or built
-    if own:
-        own.price(built)
+    built, costs, job.settings, job.teacher = world.broadcast_from_rank0(build)
+    job.model = built if own is None else own
+    if costs:
+        own.price(costs)
         _set_budget(own, job.settings)
     _take_normalisation(job)
     job.context.placed(job.model)
@@ -55,7 +57,7 @@ def build_model(job: Job) -> None:
 
 def _wrap(model: nn.Module, job: Job) -> Supernet:
     task = job.context.task
-    _try(copy_of(model).cpu(), task)
+    try_model(copy_of(model).cpu(), task)
     return Custom(model, task.example()[0], job.settings.seed)
 
 
@@ -88,12 +90,12 @@ def _take_normalisation(job: Job) -> None:
         job.data = replace(job.data, mean=tuple(cfg["mean"]), std=tuple(cfg["std"]))
 
 
-def _prepare(job: Job) -> None:
+def _prepare(job: Job, trained: bool) -> None:
     """On rank 0."""
     model = job.model
-    job.settings = with_defaults(job.settings, model, len(job.data.train), job.origin.trained)
+    job.settings = with_defaults(job.settings, model, len(job.data.train), trained)
     job.settings = settings = replace(job.settings, image_size=job.data.image_size)
-    _check(model, settings, job.context.task, job.world.size)
+    check_model(model, settings, job.context.task, job.world.size)
     _take_normalisation(job)
     job.teacher = named_teacher(settings.teacher, job.data, job.console) if settings.teacher else None
     if job.saved:
@@ -106,39 +108,6 @@ def _prepare(job: Job) -> None:
         macs, device = settings.target_macs is not None, job.world.device.type
         price_search(model, settings.latency_table, macs, settings.runtime, device, job.console.say)
     job.settings = _set_budget(model, settings)
-
-
-def _try(model: nn.Module, task: Task) -> bool:
-    """Runs the model on the task's example. Returns whether a BatchNorm sees only one value of each sample."""
-    values: list[int] = []
-    norms = [module for module in model.modules() if getattr(module, "running_var", None) is not None]
-    hooks = [norm.register_forward_pre_hook(lambda _, args: values.append(args[0][0, 0].numel())) for norm in norms]
-    inputs, targets = task.example()
-    with torch.no_grad():
-        try:
-            output = call(model.to(memory_format=task.memory_format).eval(), inputs)  # type: ignore[call-overload]
-        except (RuntimeError, AssertionError, ValueError, TypeError, LookupError) as error:
-            raise task.misfit(error) from None
-        finally:
-            model.train()
-            for hook in hooks:
-                hook.remove()
-        task.check_outputs(predictions(output), targets)
-    return 1 in values
-
-
-def _check(model: nn.Module, settings: Settings, task: Task, ranks: int) -> None:
-    """Finds out now what would otherwise end the first step with a traceback."""
-    if settings.batch_size < (shares := ranks * settings.accumulate):
-        parts = f" in {settings.accumulate} micro-batches each" * (settings.accumulate > 1)
-        raise InputError(f"--batch-size {settings.batch_size} is too small to be shared by {ranks} ranks{parts}")
-    if settings.checkpoint_activations and not hasattr(model, "set_grad_checkpointing"):
-        raise InputError("--checkpoint-activations needs a model with a set_grad_checkpointing method")
-    if not any(parameter.requires_grad for name, parameter in model.named_parameters() if not name.endswith("logits")):
-        raise InputError("the model has no weights to train")
-    make_optimizer(model, settings, 1e-3)
-    if _try(model, task) and settings.batch_size < 2 * shares and not settings.sync_bn:
-        raise InputError(f"BatchNorm would see one value at this size. Give a --batch-size of {2 * shares} or more.")
 
 
 def _set_budget(model: Supernet, settings: Settings) -> Settings:

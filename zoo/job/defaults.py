@@ -6,11 +6,13 @@ import torch
 from torch import nn
 
 from zoo.errors import InputError
+from zoo.job.recipe import for_muon, with_muon
 from zoo.models.network import MBConvNetwork
 from zoo.searching import ESTIMATORS
 from zoo.searching.estimators.descent import default_lr
 from zoo.settings import Settings, fill
 from zoo.supernets import Supernet
+from zoo.training.optimizing import MUON
 from zoo.training.phase import steps_in
 
 _SGD_FAMILY = ("sgd", "momentum", "nesterov", "lars", "larc", "nlars", "nlarc")
@@ -53,6 +55,9 @@ def with_defaults(settings: Settings, model: nn.Module, samples: int, trained: b
         settings = fill(settings, warmup_epochs=settings.epochs / 2)
     settings = fill(settings, **getattr(model, "search_defaults", {}))
     per_epoch = max(1, samples // settings.batch_size)
+    settings = settings if trained else with_muon(settings, model)
+    if settings.optimizer.lower() == MUON:
+        settings = for_muon(settings, steps_in(settings.epochs + (settings.finetune_epochs or 0), per_epoch), trained)
     if settings.optimizer.lower().rpartition("_")[2].startswith(_SGD_FAMILY):
         settings = fill(settings, lr=_SGD_LR / (10 if trained else 1), weight_decay=5e-4)
     lr = _adam_lr(settings, model, steps_in(settings.epochs, per_epoch), trained)

@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 
 from zoo.costs.budget import shown
+from zoo.deploy.writers import to_onnx
+from zoo.errors import InputError
 from zoo.job.phases import route_found
 from zoo.job.searching import estimator_options
 from zoo.job.state import Job
@@ -23,8 +25,9 @@ from zoo.training.loop import Loop
 from zoo.training.phase import Phase
 from zoo.training.scoring import score
 from zoo.util.console import Console
-from zoo.util.files import writing
+from zoo.util.files import atomic_write, writing
 
+ONNX = "model.onnx"
 _FEW_UPDATES = 40  # With fewer, noise decides most choices.
 
 
@@ -88,9 +91,10 @@ def _figures(job: Job, loop: Loop, network: nn.Module) -> Summary:
     corrupt, own = sorted(set().union(*job.world.gather(job.corrupt))), job.own.objective.metric
     metric = {"metric": getattr(own, "__name__", type(own).__name__) if own else "negative loss"}
     scores = metric | {"score": final.merit, "val_score": validation.merit} if own or final.accuracy is None else {}
+    own_model = network if job.own.entrants else job.own.model
     return {
         "version": VERSION,
-        "model": job.settings.model if job.own.model is None else type(job.own.model).__name__,
+        "model": type(own_model).__name__ if own_model is not None else job.settings.model,
         "architecture": str(getattr(network, "architecture", "")) or None,
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
         "data": data.name,
@@ -136,19 +140,37 @@ def _search_figures(job: Job, network: nn.Module, found: dict[str, Any]) -> Summ
 def _store(job: Job, network: nn.Module, figures: Summary, found: dict[str, Any], seen: list[Any]) -> Summary:
     """On rank 0. The summary comes last, since it marks the run finished."""
     folder = job.folder
-    for path in (folder / MODEL / name for name in ("model.onnx", "model.int8.onnx", "model.pt2")):
+    stale = ["model.int8.onnx", "model.pt2", *[ONNX] * (not job.origin.searches)]
+    for path in (folder / MODEL / name for name in stale):
         if path.exists():
             with writing(path):
                 path.unlink()
             job.console.warn(f"removed {path}, which held the earlier weights. zoo export writes it again.")
     save_trained(job.context, network, folder / MODEL)
     job.context.task.save_seen(folder / MODEL, seen)
+    if job.origin.searches:
+        _write_onnx(job, network, folder / MODEL / ONNX)
     for skipped in figures["skipped_file_names"][:1]:
         rosters.note_unreadable(folder, skipped)
     summary = figures | (_search_figures(job, network, found) if found else {}) | job.plan.get("summary", {})
+    if summary.get("outline_network") not in (None, summary["architecture"]) and found["decided_by"] == "data":
+        summary["decided_by"] = "data"
     write_report(folder, summary)
     write_summary(folder, summary)
     return summary
+
+
+def _write_onnx(job: Job, network: nn.Module, path: Path) -> None:
+    """A search's result is for deployment. One that ONNX cannot hold is still a result."""
+    with writing(path):
+        path.unlink(missing_ok=True)
+    if shape := job.data.preprocessing().get("input_size"):
+        try:
+            content = to_onnx(network, shape)
+        except InputError as error:
+            job.console.warn(f"there is no {ONNX}: {error}")
+        else:
+            atomic_write(path, content)
 
 
 def _tell(console: Console, summary: Summary, folder: Path) -> None:
@@ -157,7 +179,11 @@ def _tell(console: Console, summary: Summary, folder: Path) -> None:
             f"{name}: {row[pick]}"
             for (name, row), pick in zip(summary["candidates"].items(), summary["path"], strict=True)
         ]
-        console.say(f"Network found: {summary['architecture'] or ', '.join(picks)}")
+        changed = (before := summary.get("outline_network")) and before != summary["architecture"]
+        inner = f" (the outline was {before})" if changed else " (the outline's own)" if before else ""
+        console.say(f"Network found: {summary['architecture'] or ', '.join(picks)}{inner}")
+        if "outline" not in summary and summary.get("decided_by") == "prior":
+            console.say("The prior chose it: the search measured no difference beyond its noise.")
     scored = f"{summary['eval_images']:,} {summary['eval_split']} {'samples' if 'own_data' in summary else 'images'}"
     if "metric" in summary:
         console.say(f"Score ({summary['metric']}): {summary['score']:.4g} on {scored}")

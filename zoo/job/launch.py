@@ -24,6 +24,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 import router
 from zoo.errors import InputError
 from zoo.job.finish import Result
+from zoo.job.racing import checked_entrants
 from zoo.job.run import run_job
 from zoo.job.state import Own
 from zoo.runs.config import requested
@@ -155,7 +156,8 @@ def search(
 
     Args:
         space: a `Space`, its name or its file; or a model of your own that holds `router.Choice`s or `router.Value`s.
-            Unless its choices have costs, it is timed here, or counted under `target_macs`.
+            Unless its choices have costs, it is timed here, or counted under `target_macs`. Or a list of networks to
+            race: the best within the budget is trained, and `summary["winner"]` is its index. By default "auto".
         data: as `--data`, by default the embedded sample. Or a torch `Dataset` or `DataLoader` of `(inputs, target)`,
             a `(train, val)` or `(train, val, test)` tuple of those, or a dict with these keys.
         loss: `loss(outputs, targets)`, the mean over a batch. By default cross-entropy.
@@ -168,16 +170,21 @@ def search(
     It runs in this process, and seeds its global generators. Under `torchrun` every rank calls it.
     """
     model, named = space if isinstance(space, nn.Module) else None, Images.takes(data)
+    entrants = checked_entrants(space) if isinstance(space, list | tuple) else []
     callbacks = [callbacks] if callable(callbacks) else list(callbacks or ())
     for name, function in [("loss", loss), ("metric", metric), *(("a callback", each) for each in callbacks)]:
         if function is not None and not callable(function):
             raise InputError(f"{name} must be a function, not {short_repr(function)}")
-    flags = check({"space": space if model is None else None, "data": data if named else None} | settings)
+    flags = check(
+        {"space": space if model is None and not entrants else None, "data": data if named else None} | settings
+    )
     for name in {"model", "nproc"}.intersection(flags):
         raise TypeError(f"search takes no {name}: it searches `space`, on the ranks that torchrun started")
     world = World()
     try:
-        return run_job(world, flags, Own(model, None if named else data, Objective(loss, metric), callbacks), quiet)
+        return run_job(
+            world, flags, Own(model, entrants, None if named else data, Objective(loss, metric), callbacks), quiet
+        )
     except Stopped as stop:
         raise (
             KeyboardInterrupt if stop.signal_number == signal.SIGINT else SystemExit(128 + stop.signal_number)

@@ -37,7 +37,8 @@ def open_run(world: World, console: Console, own: Own, flags: dict[str, Any], st
             estimator_named(settings.estimator)
         if settings.tensorboard:
             require_tensorboard()
-        return folder, settings, _origin(settings, console) if own.model is None else Origin(searches=True), saved
+        named = own.model is None and not own.entrants
+        return folder, settings, _origin(settings, console) if named else Origin(searches=True), saved
 
     job = Job(world, console, own, *world.broadcast_from_rank0(read))
     job.corrupt.update(job.saved["corrupt"] if job.saved else ())

@@ -12,6 +12,7 @@ from zoo.costs.budget import shown
 from zoo.errors import InputError
 from zoo.job.defaults import shares_weights
 from zoo.job.searching import Architect, Selection
+from zoo.job.settling import settle_route
 from zoo.job.state import Job
 from zoo.job.teaching import whole_teacher
 from zoo.runs.folder import SUPERNET, WHOLE
@@ -49,7 +50,7 @@ class Part:
 def parts_of(job: Job) -> list[Part]:
     settings, steps = job.settings, partial(steps_in, per_epoch=job.context.per_epoch)
     if not isinstance(job.model, Supernet):
-        return [Part(Phase("train", steps(settings.epochs), settings.lr, final=True))]
+        return [Part(Phase("train", steps(settings.epochs), settings.lr, all_images=True, final=True))]
     parts, epochs, warmup = [], settings.epochs, settings.warmup_epochs
     if warmup and job.model.whole() is not None:  # Its warm-up trains the largest network alone.
         parts.append(Part(Phase("whole", steps(warmup), settings.lr), _whole, after=_inherit))
@@ -127,7 +128,7 @@ def _keep_search(job: Job, found: Found, searcher: Searcher) -> None:
         supernet.merits = searcher.merits()
     except FloatingPointError:
         raise InputError("the loss was not finite in any architecture step. Lower --lr, or give --amp off.") from None
-    route = supernet.best_route(supernet.budget)
+    route = settle_route(job)
     found["path"], found["decided_by"] = [route[name] for name in supernet.gates()], searcher.decided_by()
     found["expected_cost"] = shown(searcher.expected_cost(), searcher.costs.unit)
     _warn_of_collapse(job, supernet, route)

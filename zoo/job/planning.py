@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from zoo.job.outlining import Outlining
+from zoo.job.racing import Racing
 from zoo.job.state import Job
 from zoo.settings import fill
 
@@ -22,10 +24,10 @@ class Planner(Protocol):
         """
 
     def build(self, job: Job) -> nn.Module:
-        """On rank 0: the supernet or the plain network of `job.plan`, ready to train."""
+        """The supernet or the plain network of `job.plan`. On rank 0, or on all if it is the user's own."""
 
 
-PLANNERS: dict[str, Planner] = {}
+PLANNERS: dict[str, Planner] = {"race": Racing(), "outline": Outlining()}
 
 
 def make_plan(job: Job) -> None:

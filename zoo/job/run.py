@@ -11,6 +11,7 @@ from zoo.data.decode import CorruptImage
 from zoo.errors import InputError
 from zoo.job.building import build_model, facts_of
 from zoo.job.finish import Result, announce, finish
+from zoo.job.minutes import check_minutes, fit_to_minutes
 from zoo.job.opening import open_data, open_run
 from zoo.job.phases import parts_of, train
 from zoo.job.planning import make_plan
@@ -31,9 +32,12 @@ def run_job(world: World, flags: dict[str, Any], own: Own | None = None, quiet: 
     with ExitStack() as stack:
         job = open_run(world, Console(speaks=world.rank == 0 and not quiet), own or Own(), flags, stack)
         stack.enter_context(_noting_unreadable(job))
+        check_minutes(job)
         open_data(job)
         make_plan(job)
         build_model(job)
+        world.connect(job.settings.timeout)
+        fit_to_minutes(job)
         parts = parts_of(job)
         loop = _start(job, [part.phase for part in parts], stack)
         network = train(job, loop, parts)
@@ -43,7 +47,6 @@ def run_job(world: World, flags: dict[str, Any], own: Own | None = None, quiet: 
 def _start(job: Job, phases: list[Phase], stack: ExitStack) -> Loop:
     """Writes the run's inputs. For as long as `stack` lasts, a stop saves first, and an error says how to go on."""
     _check_length(job, phases)
-    job.world.connect(job.settings.timeout)
     announce(job, phases)
     stack.enter_context(deferred_stops())
     job.world.on_rank0(lambda: _write_inputs(job, phases[-1]))

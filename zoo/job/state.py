@@ -1,5 +1,6 @@
 """A run as its stages see it. Each stage reads what the earlier ones have settled here, and adds its own."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ class Own:
     """What a caller in Python gives beside the settings. Each rank has its own: these need not survive pickling."""
 
     model: nn.Module | None = None
+    entrants: Sequence[nn.Module] = ()  # Networks to race, in place of a model to search.
     data: Any = None
     objective: Objective = field(default_factory=Objective)
     callbacks: Sequence[Callback] = ()
@@ -53,6 +55,7 @@ class Job:
     plan: dict[str, Any] = field(default_factory=dict)
     model: Any = None
     teacher: Teacher | None = None
+    began: float = field(default_factory=time.monotonic)
     corrupt: set[str] = field(default_factory=set)  # The files that this rank has skipped.
 
     @property

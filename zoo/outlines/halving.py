@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from zoo.costs.budget import Unit, shown
+
 _TREND = 0.5  # The share of an entrant's last improvement that longer training is expected to repeat.
 _SEED_NOISE = 0.02  # Of the logarithm of a trial's loss, from its initial weights and its batches.
 _SURE = 1.5  # Standard errors by which one entrant must lead another.
@@ -44,7 +46,9 @@ class Trial:
     def symmetric(self) -> bool:
         """Whether it does as well on mirrored images, which it has never trained on. Flips are then safe."""
         harm = self.mirrored.mean() - self.loss
-        return bool(harm <= max(_MIRROR_TOLERANCE * abs(self.loss), _SURE_OF_IMAGES * _error(self.mirrored - self.losses)))
+        return bool(
+            harm <= max(_MIRROR_TOLERANCE * abs(self.loss), _SURE_OF_IMAGES * _error(self.mirrored - self.losses))
+        )
 
 
 @dataclass(eq=False)
@@ -56,10 +60,11 @@ class Entrant:
     prior: float = 0.0
     trials: list[Trial] = field(default_factory=list)
 
-    def row(self) -> dict[str, Any]:
-        """For a summary."""
-        trials = [(t.steps, t.metric, t.loss if math.isfinite(t.loss) else None) for t in self.trials]
-        return {"name": self.name, "trials": [dict(zip(("steps", "metric", "loss"), t, strict=True)) for t in trials]}
+    def row(self, unit: Unit, won: bool) -> dict[str, Any]:
+        """For a summary, which holds no infinity."""
+        rounds = [{"steps": trial.steps, "score": trial.metric, "loss": trial.loss} for trial in self.trials]
+        rounds = [{key: value if math.isfinite(value) else None for key, value in each.items()} for each in rounds]
+        return {"name": self.name, "cost": shown(self.cost, unit), "rounds": rounds, "won": won}
 
 
 def _error(differences: np.ndarray) -> float:
@@ -98,8 +103,13 @@ class Standings:
         close = [entrant for entrant in self.ranking if not self.leads(self.ranking[0], entrant)]
         return max(close, key=lambda entrant: entrant.prior)
 
+    def symmetric(self) -> bool | None:
+        """Whether flips are safe, as the best trial tells. None if it learnt nothing."""
+        best = min((entrant.trials[-1] for entrant in self.ranking), key=lambda trial: trial.loss)
+        return best.symmetric if best.learnt else None
+
     def decided_by(self) -> str:
-        """ "data" if the winner beat the favourite, or every rival beyond the noise; otherwise "prior"."""
+        """Says "data" if the winner beat the favourite, or every rival beyond the noise; otherwise "prior"."""
         winner = self.winner()
         beat_all = self.informed and all(self.leads(winner, e) for e in self.ranking if e is not winner)
         return "data" if winner is not self.favourite or beat_all else "prior"

@@ -1,7 +1,7 @@
 """An outline is a ConvNet but for its size: its block family, how and where it downsamples, and its head."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import astuple, dataclass, fields, replace
 
 from zoo.models.convnet import FAMILIES, Block, Layout
 from zoo.supernets.convnet import width_step
@@ -54,6 +54,10 @@ class Outline:
         changes += [{"fewer": 1}] * (self.stages(side) > 1)
         return [other for change in changes if (other := replace(self, **change)) != self]  # type: ignore[arg-type]
 
+    def changes(self, other: "Outline") -> int:
+        """In how many factors it differs from `other`."""
+        return sum(mine != theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True))
+
     def combined(self, others: list["Outline"]) -> "Outline":
         """With every change that `others` make to it. Where two change one factor, the earlier counts."""
         names = [field.name for field in fields(self)]
@@ -83,4 +87,6 @@ class Outline:
         if stages > 1 and self.stem != self.later:
             downsampling += " after a strided stem" if self.stem == "s" else " after a pooled stem"
         count = f"{stages} stage{'s' * (stages > 1)}"
-        return f"{FAMILIES[self.family]}, {count}, {downsampling}, {_HEADS[self.head]}, {-(-side // 2**self.halvings)} px"
+        return (
+            f"{FAMILIES[self.family]}, {count}, {downsampling}, {_HEADS[self.head]}, {-(-side // 2**self.halvings)} px"
+        )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from zoo.costs import Setup, measure_modules
+from zoo.costs import Setup, Unit, measure_modules
 from zoo.costs.measuring import random_batch
 from zoo.models.convnet import ConvNet, Layout
 from zoo.outlines.outline import Outline
@@ -25,6 +25,10 @@ class Scaler:
     images: int
     setup: Setup | None
     _known: dict[Layout, float] = field(default_factory=dict)
+
+    @property
+    def unit(self) -> Unit:
+        return "ms" if self.setup else "macs"
 
     def network(self, layout: Layout) -> ConvNet:
         return ConvNet(self.classes, self.channels, layout=layout, image_size=self.side)
@@ -52,6 +56,10 @@ class Scaler:
 
     def _limit(self, budget: float) -> float:
         return budget * (_MARGIN if self.setup else 1)
+
+    def budget_for(self, cost: float) -> float:
+        """A round budget that a network of this cost meets on every run."""
+        return float(f"{cost * 1.08:.3g}")
 
     def fit(self, outlines: Sequence[Outline], budget: float) -> dict[Outline, float]:
         """The largest scale within the budget, for each outline that has one. They are bisected side by side."""

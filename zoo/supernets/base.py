@@ -55,6 +55,7 @@ class Supernet(nn.Module):
     latency_weight = LATENCY_LOSSES["budget"]
     # By gate: its merits less its logits. So a search's charge for cost is given back, and later training counts.
     merit_offsets: Mapping[str, list[float]] = {}
+    pricing_seconds = PRICING_SECONDS
     search_defaults: Mapping[str, Any] = {}  # The trainer's settings that this kind prefers.
 
     def gates(self) -> dict[str, BaseGate]:
@@ -73,6 +74,10 @@ class Supernet(nn.Module):
     def subnet(self, route: Route) -> Any:
         """A plain network with a copy of that route's weights. It returns the logits alone."""
         raise TypeError(f"{type(self).__name__} cannot fix a route")
+
+    def shortlist(self) -> list[dict[str, int]]:
+        """Routes that are known to be good. A search keeps its own only if that does better on held-out data."""
+        return []
 
     def checked(self, route: Route | Sequence[int]) -> dict[str, int]:
         """Raises unless the route decides all of `gates()`. It may also be a list in their order, as a run's `path`."""
@@ -119,7 +124,7 @@ class Supernet(nn.Module):
                 raise InputError(f"the costs are for other candidates of {gate.removeprefix('model.')}; measure again")
         return table
 
-    def price(self, source: Any = None, *, seconds: float = PRICING_SECONDS) -> None:
+    def price(self, source: Any = None, *, seconds: float | None = None) -> None:
         """Sets `cost_table`: MACs for None, ms timed here for a `Setup`, or a table as `open_table` takes it.
 
         A budget in another unit is dropped.
@@ -127,7 +132,7 @@ class Supernet(nn.Module):
         labels = dict(zip(self.gates(), self.labels().values(), strict=True))
         if isinstance(source, Setup):
             with private_randomness(usable_device(source)):
-                table = self.time_costs(source, seconds)
+                table = self.time_costs(source, self.pricing_seconds if seconds is None else seconds)
         elif source is None or (table := open_table(source)).unit == "macs":
             table = self.count_costs()
         else:

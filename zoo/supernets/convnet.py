@@ -23,7 +23,7 @@ from zoo.supernets.base import Output, Supernet
 from zoo.supernets.slicing import centre, lend, narrowed, sliced_conv, sliced_norm
 
 Stage = tuple[Block, ...]  # A block that changes the width or the size, and the residual blocks after it.
-_LEAD = 2.0  # Of the ConvNet's own stage, in logits: it gets about half of the steps from the start.
+_LEAD = 0.05  # The merit of the ConvNet's own stage: enough to settle ties, but less than a wider stage's prior.
 
 
 def stages_of(layout: Layout) -> list[Stage]:
@@ -97,6 +97,7 @@ class ConvSupernet(HeadedNetwork, Supernet):
     """A choice for each stage of `layout`."""
 
     registered_as = "convnet_supernet"
+    pricing_seconds = 0.5  # It times a few whole networks, and not each layer.
 
     def __init__(self, layout: Layout, size: tuple[int, int, int], num_classes: int, dropout: float) -> None:
         rows, inputs = [variants(stage) for stage in stages_of(layout)], size[0]
@@ -123,6 +124,9 @@ class ConvSupernet(HeadedNetwork, Supernet):
 
     def labels(self) -> dict[str, list[str]]:
         return {f"stage {at}": [" ".join(map(str, stage)) for stage in row] for at, row in enumerate(self.rows, 1)}
+
+    def shortlist(self) -> list[dict[str, int]]:
+        return [dict.fromkeys(self.gates(), 0)]
 
     def layout_of(self, picks: Sequence[int]) -> Layout:
         blocks = (block for row, pick in zip(self.rows, picks, strict=True) for block in row[pick])
@@ -167,7 +171,9 @@ class ConvSupernet(HeadedNetwork, Supernet):
         """Times whole networks that differ in one stage. A stage on its own would pay for reordering its input."""
         changes = [{}, *({at: pick} for at, row in enumerate(self.rows) for pick in range(1, len(row)))]
         example = self.example(setup.batch_size)
-        own, *others = measure_modules([(self._fresh(self._picks(c)), example) for c in changes], setup, seconds=seconds)
+        own, *others = measure_modules(
+            [(self._fresh(self._picks(c)), example) for c in changes], setup, seconds=seconds
+        )
         times = iter(others)
         alone = [np.array([0, *(next(times) - own for _ in row[1:])]) for row in self.rows]
         about = {"unit": "ms", "origin": "measured", "setup": setup, "hardware": hardware(setup)}

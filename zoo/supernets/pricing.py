@@ -15,7 +15,7 @@ from zoo.supernets.base import Supernet
 from zoo.util.console import warn
 
 NOISE = 0.05  # Of a measured time.
-_FOR_REFERENCE = 0.2  # Seconds of timing, where no budget depends on the result.
+_CHECK, _FOR_REFERENCE = 1.0, 0.2  # Seconds of timing, where a budget depends on the result and where none does.
 
 
 class Timing(NamedTuple):
@@ -26,10 +26,15 @@ class Timing(NamedTuple):
     checks_budget: bool
 
 
-def setup_for(supernet: Supernet, device: str, runtime: str | None) -> Setup:
-    """How to time it for a job on this type of device. ONNX Runtime is timed on the CPU."""
-    device, side = "cpu" if runtime == "onnxruntime" else device, max(supernet.input_size[1:], default=224)
-    return Setup(device, runtime or "torch", batch_for(device, side))  # type: ignore[arg-type]
+def setup_for(side: int, device: str, runtime: str | None) -> Setup:
+    """How to time a network for a job on this type of device. On the CPU it is deployed in ONNX Runtime by default."""
+    runtime = runtime or ("onnxruntime" if device == "cpu" else "torch")
+    device = "cpu" if runtime == "onnxruntime" else device
+    return Setup(device, runtime, batch_for(device, side))  # type: ignore[arg-type]
+
+
+def _side(supernet: Supernet) -> int:
+    return max(supernet.input_size[1:], default=224)
 
 
 def price_search(
@@ -49,8 +54,15 @@ def price_search(
                 "Leave out one of --runtime and --latency-table."
             )
     elif (runtime or supernet.cost_table.unit != "ms") and supernet.cost_table.origin != "given":
-        say(f"Measuring every candidate's latency here ({(setup := setup_for(supernet, device, runtime))}) ...")
-        supernet.price(setup)
+        setup = setup_for(_side(supernet), device, runtime)
+        say(f"Measuring every candidate's latency here ({setup}) ...")
+        try:
+            supernet.price(setup)
+        except InputError as error:
+            if runtime or setup.runtime == "torch":
+                raise
+            say(f"ONNX Runtime cannot run it ({error}), so it is timed in PyTorch.")
+            supernet.price(replace(setup, runtime="torch"))
     if supernet.cost_table.note:
         warn(supernet.cost_table.note)
 
@@ -70,11 +82,11 @@ def checks_budget(supernet: Supernet, device: str = "cpu") -> bool:
 def timed(supernet: Supernet, network: nn.Module, device: str = "cpu", runtime: str | None = None) -> Timing:
     """Times one of the supernet's networks on this machine: as its table was timed, where that is possible."""
     setup, checks = (
-        _own_setup(supernet, device) or setup_for(supernet, device, runtime),
+        _own_setup(supernet, device) or setup_for(_side(supernet), device, runtime),
         checks_budget(supernet, device),
     )
     piece = as_positional(network, *arguments(supernet.example(setup.batch_size)))
-    (ms,) = measure_modules([piece], setup) if checks else measure_modules([piece], setup, seconds=_FOR_REFERENCE)
+    (ms,) = measure_modules([piece], setup, seconds=_CHECK if checks else _FOR_REFERENCE)
     return Timing(ms, str(setup), checks)
 
 

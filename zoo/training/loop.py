@@ -26,6 +26,7 @@ from zoo.util.console import Console
 
 MAX_SKIPS = 10  # In a row.
 MAX_FP16_SKIPS = 30  # Its scale starts high, and halves with each.
+_VALIDATIONS = 20
 _SKIPS = ("skipped", "arch_skipped")
 _SOUND_LOSS = 10  # Times the first loss, or times 1. Above it, a run counts as diverging.
 Callback = Callable[[Row, nn.Module], object]
@@ -87,7 +88,9 @@ class Loop:
     def run(self, phase: Phase, runner: PhaseRunner) -> None:
         """Takes `runner` from where the run stands to the end of the phase."""
         settings, progress = self._context.settings, self.progress
-        verdict = None
+        verdict, between = None, self._context.per_epoch
+        if settings.keep == "last":  # Validations then choose nothing, and only show the curve.
+            between *= -(-phase.steps // (between * _VALIDATIONS)) or 1
         if not progress.phase_step:
             progress.streaks.pop("arch_skipped", None)  # No later phase would end it.
         self.save(runner)  # Only a new run has something to save here: its settings, its table and its weights.
@@ -96,7 +99,7 @@ class Loop:
             with self._saving_first(runner):
                 if not over:
                     (verdict or self._look_ahead(runner, at))()
-                if phase.final and at > progress.validated and (over or at % self._context.per_epoch == 0):
+                if phase.final and at > progress.validated and (over or at % between == 0):
                     self._validate(runner)
             if over:
                 break

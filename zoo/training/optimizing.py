@@ -13,25 +13,34 @@ import router
 from router.torch_internals import flatten, unflatten_into
 from zoo.errors import InputError
 from zoo.settings import Settings
+from zoo.training.muon import ConvMuon, normalised_filters
 from zoo.training.phase import Phase
 from zoo.util.checks import one_line, suggest
 
+MUON = "conv-muon"
 _FUSED = (SGD, Adam, AdamW)
 
 
 def make_optimizer(model: nn.Module, settings: Settings, lr: float) -> Optimizer:
     name, known = settings.optimizer.lower(), list_optimizers(exclude_filters=["bnb*", "fused*", "adahessian"])
-    if name not in known:
-        raise InputError(f"--optimizer {name} is none that the trainer takes from timm{suggest(name, known)}")
+    if name not in (known := [MUON, *known]):
+        raise InputError(
+            f"--optimizer {name} is neither {MUON} nor one that the trainer takes from timm{suggest(name, known)}"
+        )
     logits = {id(module.logits) for module in model.modules() if isinstance(module, router.Choice)}
     spared: set[str] = getattr(model, "no_weight_decay", set)()
     groups: list[dict[str, Any]] = [{"params": [], "weight_decay": decay} for decay in (settings.weight_decay, 0.0)]
+    groups.append({"params": [], "muon": True})
+    filters = normalised_filters(model) if name == MUON else set()
     for key, parameter in model.named_parameters():
         if parameter.requires_grad and id(parameter) not in logits:
-            groups[not settings.decay_all and (parameter.ndim <= 1 or key in spared)]["params"].append(parameter)
+            undecayed = not settings.decay_all and (parameter.ndim <= 1 or key in spared)
+            groups[2 if parameter in filters else undecayed]["params"].append(parameter)
+    groups = [group for group in groups if group["params"]]
+    if name == MUON:
+        return ConvMuon(groups, lr, settings.momentum, settings.weight_decay)
     fused = {"fused": True} if get_optimizer_class(name, bind_defaults=False) in _FUSED else {}
     try:
-        groups = [group for group in groups if group["params"]]
         optimizer = create_optimizer_v2(groups, name, lr, settings.weight_decay, settings.momentum, **fused)
     except (ValueError, TypeError) as error:
         raise InputError(f"--optimizer {name} cannot be used with these settings: {one_line(error)}") from None
@@ -49,11 +58,11 @@ def make_schedule(optimizer: Optimizer, settings: Settings, phase: Phase, per_ep
     constant = settings.schedule == "constant" or not phase.decays
     schedule, _ = create_scheduler_v2(
         optimizer,
-        "multistep" if constant else settings.schedule,
+        "multistep" if constant else "poly" if settings.schedule == "linear" else settings.schedule,
         num_epochs=max(1, phase.steps),  # timm's epochs are our steps.
         # timm lowers the learning rate one step before a milestone.
         decay_milestones=[] if constant else [round(share * phase.steps) + 1 for share in settings.milestones],
-        decay_rate=1.0 if settings.schedule == "poly" else 0.1,
+        decay_rate=1.0 if settings.schedule in ("poly", "linear") else 0.1,
         warmup_epochs=warmup,
         warmup_lr=phase.lr / (warmup + 1),
     )

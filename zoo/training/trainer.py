@@ -111,6 +111,9 @@ class PhaseTrainer(PhaseRunner):
             self._ema = ModelEmaV3(model, settings.ema_decay, use_warmup=True)
         self._runner = ModelRunner(context, model)
         optimizer = make_optimizer(model, settings, phase.lr)
+        # Muon multiplies matrices, which other processors round otherwise: the ranks' weights would drift apart.
+        orthogonalised = [p for group in optimizer.param_groups if group.get("muon") for p in group["params"]]
+        self._rounded = [] if context.world.alike else orthogonalised
         self._set_rate = make_schedule(optimizer, settings, phase, context.per_epoch)
         self._weights = GuardedOptimizer(
             optimizer, context.world.device, context.amp_dtype == torch.float16, settings.clip_grad
@@ -154,7 +157,9 @@ class PhaseTrainer(PhaseRunner):
             inputs, targets, loss = context.task.for_training(inputs, targets, context.teacher)
         row = self._runner.accumulate(inputs, targets, lambda output, y: loss(predictions(output), y), self._weights)
         active = self._statistics.active()
+        stepped = [p.detach() for p in self._rounded if p.grad is not None]
         row["skipped"] = self._weights.step()
+        context.world.take_rank0s(stepped)
         self._statistics.keep_unless(row["skipped"], active)
         if self._ema:
             self._ema.update(self.model, step + 1)

@@ -19,6 +19,8 @@ import torch.distributed as dist
 import torch.distributed.nn
 from torch import Tensor
 
+from router.torch_internals import flatten, unflatten_into
+from zoo.costs.setups import Setup, hardware
 from zoo.data.decode import CorruptImage
 from zoo.errors import InputError
 
@@ -93,6 +95,7 @@ class World:
         self.device = torch.device("cpu")
         self.backend = "gloo"  # Of `group`.
         self.shares_gpus = False
+        self.alike = True  # Whether all ranks round a matrix product in the same way.
         self.group: Any = None
         self._host: Any = None if self._owns_group or self.size == 1 else dist.new_group(None, _SETUP, "gloo")
 
@@ -109,6 +112,8 @@ class World:
                 self.backend = dist.get_default_backend_for_device(self.device)
             torch.accelerator.set_device_index(self.device.index)
             torch.backends.cudnn.benchmark = True
+        here = hardware(Setup(str(self.device))), torch.get_num_threads()
+        self.alike = all(there == here for there in self.gather(here))
 
     def connect(self, timeout: float) -> None:
         """After the set-up: from here on, no rank waits longer than `timeout` seconds."""
@@ -134,6 +139,11 @@ class World:
         if self.size > 1:
             dist.all_reduce(tensor, group=self.group)
         return tensor
+
+    def take_rank0s(self, tensors: list[Tensor]) -> None:
+        if self.size > 1 and tensors:
+            dist.broadcast(flat := flatten(tensors), 0, self.group)
+            unflatten_into(flat, tensors)
 
     def vote(self, problem: Exception | None) -> Callable[[], None]:
         """Starts asking if any rank has a problem. The function returned raises the first on every rank."""

@@ -1,0 +1,1 @@
+from tests.training.conftest import jobs, shapes  # noqa: F401

@@ -1,0 +1,225 @@
+"""The default search and the race, from the data to a finished run."""
+
+import json
+import os
+import signal
+import time
+from functools import partial
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import zoo
+from tests.training.jobs import before_step, summary, train_here, weights
+from zoo.cli import main
+from zoo.costs import Setup, measure
+from zoo.supernets.pricing import Timing
+
+SIDE = 16
+SHORT = {"epochs": 2, "finetune_epochs": 30, "batch_size": 16, "workers": 0, "device": "cpu"}
+
+
+def flags(**settings):
+    return [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", value)]
+
+
+def position(random, label):
+    """The same dot, in the left half or the right. It keeps clear of the edges, by which padding would give it away."""
+    image = random.normal(100, 12, (2 * SIDE, 2 * SIDE))
+    row, column = random.integers(12, 18), (11, 19)[label] + random.integers(2)
+    image[row : row + 2, column : column + 2] += 120
+    return image
+
+
+def texture(random, label):
+    """A small patch of stripes, across or down, anywhere in much noise."""
+    image, (row, column) = random.normal(128, 25, (2 * SIDE, 2 * SIDE)), random.integers(2 * SIDE - 4, size=2)
+    stripes = np.tile([55, -55], (4, 2))
+    image[row : row + 4, column : column + 4] += stripes.T if label else stripes
+    return image
+
+
+def written(folder, draw, train=320, test=200):
+    random = np.random.default_rng(0)
+    for split, count in (("train", train), ("test", test)):
+        for index in range(count):
+            (folder / split / str(index % 2)).mkdir(parents=True, exist_ok=True)
+            pixels = draw(random, index % 2).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / split / str(index % 2) / f"{index}.png")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def textures(tmp_path_factory):
+    return written(tmp_path_factory.mktemp("textures"), texture)
+
+
+@pytest.fixture(scope="module")
+def by_texture(textures, tmp_path_factory):
+    return zoo.search(data=textures, target_macs=0.4, output=tmp_path_factory.mktemp("run"), quiet=True, **SHORT)
+
+
+def test_position_and_texture_get_different_outlines_each_right_for_its_data(by_texture, tmp_path):
+    data = written(tmp_path / "data", position)
+    placed = zoo.search(data=data, target_macs=0.4, output=tmp_path / "run", quiet=True, **SHORT).summary
+    textured = by_texture.summary
+    assert "flatten head" in placed["outline"]
+    assert "max-pool head" in textured["outline"]
+    assert (placed["flip"], textured["flip"]) == (False, True)
+    assert placed["decided_by"] == "data"
+    assert min(placed["accuracy"], textured["accuracy"]) > 0.93
+
+
+def test_a_search_says_what_it_tried_and_leaves_an_onnx_file_of_its_network(by_texture):
+    found, folder = by_texture.summary, by_texture.folder
+    assert [row["name"] for row in found["trials"] if row["won"]] == [found["outline"]]
+    assert len(found["trials"]) >= 8
+    assert all(row["cost"] <= 0.4 for row in found["trials"])
+    assert 0.3 < found["predicted_macs"] <= 0.4
+    page = (folder / "report.html").read_text()
+    assert all(row["name"] in page for row in found["trials"])
+    x = torch.randn(3, 1, 2 * SIDE, 2 * SIDE)
+    (logits,) = onnxruntime.InferenceSession(folder / "model" / "model.onnx").run(None, {"input": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), by_texture.model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_its_run_exports_for_other_budgets_and_in_int8(by_texture):
+    low, high = zoo.create_model(by_texture.folder / "supernet").cost_range()
+    assert main(["export", str(by_texture.folder), "--target-macs", f"{low * 1.01:.4g}", f"{high * 1.01:.4g}"]) == 0
+    small, large = (row["predicted"] for row in json.loads((by_texture.folder / "front.json").read_text())["exports"])
+    assert small < by_texture.summary["predicted_macs"] < large
+    assert main(["export", str(by_texture.folder / "model"), "--int8"]) == 0
+    assert (by_texture.folder / "model" / "model.int8.onnx").is_file()
+
+
+def test_with_labels_that_mean_nothing_it_says_that_the_prior_chose(tmp_path, capsys):
+    data = written(tmp_path / "data", lambda random, _: texture(random, random.integers(2))[:12, :12], test=20)
+    found = zoo.search(data=data, target_macs=0.05, output=tmp_path / "run", **SHORT | {"finetune_epochs": 15}).summary
+    assert (found["decided_by"], found["flip"]) == ("prior", None)
+    assert "no trial did better than guessing" in capsys.readouterr().err
+
+
+def test_with_no_budget_it_takes_the_knee_and_its_network_meets_that_in_onnx_runtime(shapes, tmp_path, capsys):
+    result = zoo.search(data=shapes, output=tmp_path, **SHORT | {"finetune_epochs": 52})
+    found = result.summary
+    (knee,) = [size for size in found["sizes"] if size["won"]]
+    assert (len(found["sizes"]), knee["name"]) == (3, found["outline_network"])
+    assert f"so it is {found['target_ms']:g} ms: the knee" in capsys.readouterr().out
+    assert found["measured_with"].startswith("onnxruntime")
+    assert found["predicted_ms"] <= found["target_ms"] < 1.2 * knee["cost"]
+
+
+def test_two_ranks_choose_as_one_does_and_a_stopped_run_resumes_to_the_same_bytes(jobs, shapes):
+    given = ["--data", shapes, *flags(target_macs=0.05, **SHORT | {"epochs": 6, "finetune_epochs": 48})]
+    jobs.run(*given, "--output", "whole")
+    stop = partial(before_step, 12, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    jobs.run(*given, "--output", "stopped", patch=stop, code=143)
+    assert "Trying" not in jobs.run("--resume", "--output", "stopped")
+    assert weights(jobs.folder / "stopped") == weights(jobs.folder / "whole")
+    assert train_here(*given, "--output", jobs.folder / "alone") == 0
+    assert summary(jobs.folder / "alone")["trials"] == summary(jobs.folder / "whole")["trials"] != []
+
+
+def test_ranks_on_unlike_processors_keep_one_set_of_weights(jobs, shapes):
+    def round_differently():
+        from zoo.training import muon, world
+
+        exact, here = muon.orthogonalise, world.hardware
+        muon.orthogonalise = lambda x: exact(x) * (1 + 1e-5 * torch.distributed.get_rank())
+        world.hardware = lambda setup: here(setup) | {"cpu": os.environ["RANK"]}
+
+    # Every checkpoint checks that the ranks' weights are equal.
+    jobs.run("--data", shapes, *flags(target_macs=0.05, **SHORT | {"finetune_epochs": 1}), patch=round_differently)
+
+
+def test_at_a_large_size_the_papers_space_is_one_of_the_outlines(tmp_path, monkeypatch):
+    monkeypatch.setattr("zoo.outlines.trials.LEAST_STEPS", 0)
+    monkeypatch.setattr("zoo.outlines.outline.Outline.neighbours", lambda *_: [])
+    data = written(tmp_path / "data", texture, train=20, test=2)
+    short = {"image_size": 72, "epochs": 1, "finetune_epochs": 1, "batch_size": 4}
+    found = zoo.search(data=data, target_macs=20, output=tmp_path / "run", quiet=True, **SHORT | short).summary
+    assert "paper's" in found["trials"][-1]["name"]
+    assert found["trials"][-1]["cost"] <= 20
+
+
+def test_a_network_that_is_slower_than_its_table_says_is_trimmed(shapes, tmp_path, monkeypatch, capsys):
+    from zoo.job import settling
+
+    def slow(supernet, network, *_, **__):
+        macs = network.architecture.macs(1, 12, 3)
+        return Timing(supernet.budget.amount * 1.2 * macs / first.setdefault("macs", macs), "", True)
+
+    first = {}
+    monkeypatch.setattr(settling, "timed", slow)
+    budget = measure(
+        zoo.create_model("convnet", False, 3, 1, layout="c32p c96p c96r max"),
+        (1, 12, 12),
+        Setup(runtime="onnxruntime"),
+        seconds=0.1,
+    )
+    result = zoo.search(data=shapes, target_ms=budget, output=tmp_path, **SHORT | {"finetune_epochs": 1})
+    assert "so it is trimmed" in capsys.readouterr().out
+    assert result.model.architecture.macs(1, 12, 3) < first["macs"] / 1.17
+
+
+def test_minutes_set_the_length_once_and_the_run_keeps_it(shapes, tmp_path, monkeypatch):
+    from zoo.job import minutes
+
+    monkeypatch.setattr(minutes, "_seconds_left", lambda job: job.settings.minutes * 60)
+    monkeypatch.setattr(minutes, "_step_seconds", lambda *_: 0.5)
+    given = ["--data", shapes, "--target-macs", 0.05, "--batch-size", 16, "--workers", 0, "--output", tmp_path]
+    assert train_here(*given, "--minutes", 1) == 0
+    assert 80 < (steps := summary(tmp_path)["steps"]) <= 120
+    monkeypatch.setattr(minutes, "_step_seconds", None)
+    assert train_here("--resume", "--output", tmp_path) == 0
+    assert summary(tmp_path)["steps"] == steps
+
+
+def test_minutes_time_real_steps_of_any_model(shapes, tmp_path, capsys):
+    given = ["--data", shapes, "--model", "convnet", "--workers", 0, "--batch-size", 16]
+    start = time.monotonic()
+    assert train_here(*given, "--minutes", 0.5, "--output", tmp_path / "run") == 0
+    assert time.monotonic() - start < 30
+    assert "To end within 0.5 minutes, it trains for" in capsys.readouterr().out
+    assert train_here(*given, "--minutes", 0.01, "--output", tmp_path / "none") != 0
+    assert "leaves no time to train" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"target_macs": 1e-5}, "below the cheapest network, which needs about"),
+        ({"minutes": 3, "epochs": 2}, "cannot go with --epochs"),
+        ({"space": "auto", "latency_table": "mobile"}, "--latency-table needs a fixed space"),
+        ({"space": []}, "a race takes 1 to"),
+        ({"space": [nn.Flatten(), "sd_resnet20"]}, "network 1 of the race is 'sd_resnet20'"),
+        ({"space": [nn.Linear(5, 3)]}, "network 0: the model cannot take 1x12x12 images"),
+        ({"space": [nn.Sequential(nn.Flatten(), nn.Linear(144, 3))], "target_macs": 1e-5}, "below the cheapest"),
+    ],
+)
+def test_what_cannot_be_searched_is_refused_by_its_cause(shapes, tmp_path, settings, message):
+    with pytest.raises(zoo.InputError, match=message):
+        zoo.search(data=shapes, output=tmp_path, quiet=True, **settings)
+
+
+def network(width, pool):
+    body = nn.Conv2d(1, width, 3, bias=False), nn.BatchNorm2d(width), nn.ReLU()
+    return nn.Sequential(*body, pool, nn.Flatten(), nn.Linear(width, 2))
+
+
+def test_a_race_trains_the_best_network_within_the_budget_and_leaves_the_users_alone(textures, tmp_path):
+    torch.manual_seed(0)
+    blind = nn.Sequential(nn.AvgPool2d(2), *network(24, nn.AdaptiveMaxPool2d(1)))  # The stripes average out.
+    models = [blind, network(4, nn.AdaptiveMaxPool2d(1)), network(64, nn.AdaptiveMaxPool2d(1))]
+    before = models[1][0].weight.clone()
+    result = zoo.search(models, textures, target_macs=0.1, epochs=30, batch_size=16, output=tmp_path, quiet=True)
+    assert (result.summary["winner"], result.summary["decided_by"]) == (1, "data")
+    assert [len(row["rounds"]) for row in result.summary["trials"]] == [2, 2, 0]
+    assert result.summary["accuracy"] > 0.9
+    assert torch.equal(models[1][0].weight, before)
+    x = torch.randn(2, 1, 2 * SIDE, 2 * SIDE)
+    torch.testing.assert_close(zoo.create_model(tmp_path, model=models[1]).eval()(x), result.model(x))

@@ -1,0 +1,91 @@
+"""`--minutes`: times a few real steps, and sets the run's epochs so that it ends in time."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+import router
+from router.gate_base import named_gates
+from zoo.errors import InputError
+from zoo.extraction.copying import copy_of
+from zoo.job.state import Job
+from zoo.settings import flag
+from zoo.supernets import Supernet
+from zoo.training.context import Context
+from zoo.training.phase import Phase
+from zoo.training.trainer import PhaseTrainer
+
+LENGTHS = ("epochs", "warmup_epochs", "finetune_epochs")
+_USED = 0.9  # Of the time that is left. Machines slow down, and logs and checkpoints take a little.
+_ENDS = 6.0  # Seconds, for starting Python and for writing the model, its ONNX file and the report.
+_WARM, _TIMED, _SECONDS = 3, 40, 1.0  # Steps that are not timed; at most so many that are; for about so long.
+_FORWARD = 0.4  # A forward's share of a step.
+_COMPARED = 4  # Forwards of an architecture step.
+_MOST = 4.0  # Times the usual length. More epochs than that would gain little.
+
+
+def check_minutes(job: Job) -> None:
+    for name in job.settings.given.intersection(LENGTHS) if job.settings.minutes and not job.saved else ():
+        raise InputError(f"--minutes sets the run's length, so it cannot go with {flag(name)}")
+
+
+def _seconds_left(job: Job) -> float:
+    """Collective."""
+    assert job.settings.minutes is not None
+    left = 60 * job.settings.minutes - _ENDS - job.world.broadcast_from_rank0(lambda: time.monotonic() - job.began)
+    if left <= 0:
+        raise InputError(
+            f"--minutes {job.settings.minutes:g} leaves no time to train. Give {job.settings.minutes + 0.2 - left / 60:.2g} or more."
+        )
+    return _USED * left
+
+
+def _step_seconds(context: Context, model: nn.Module) -> float:
+    """Collective. The slowest rank's mean time for a training step, taken on a copy."""
+    twin = context.placed(copy_of(model))
+    twin = router.attach(twin, 0) if named_gates(twin) else twin
+    with closing(PhaseTrainer(context, twin, Phase("timing", _WARM + _TIMED, context.settings.lr), 0, None)) as trainer:
+
+        def take(steps: range) -> float:
+            start = time.monotonic()
+            for step in steps:
+                with context.world.raise_on_all_ranks():
+                    trainer.fetch(step)
+                trainer.step(step)
+            if context.world.device.type != "cpu":
+                torch.accelerator.synchronize()
+            return max(context.world.gather(time.monotonic() - start)) / len(steps)
+
+        take(range(_WARM - 1))
+        count = max(2, min(_TIMED, round(_SECONDS / take(range(_WARM - 1, _WARM)))))
+        return take(range(_WARM, _WARM + count))
+
+
+def affordable_images(job: Job, context: Context, model: nn.Module) -> float:
+    """Collective. On how many images the ranks together could still train this model."""
+    seconds = _step_seconds(context, model)
+    return _seconds_left(job) / seconds * context.settings.batch_size
+
+
+def fit_to_minutes(job: Job) -> None:
+    """Collective. Scales a new run's epochs. They are stored with its settings, so a resumed run is the same run."""
+    settings, data, model = job.settings, job.data, job.model
+    if not settings.minutes or job.saved:
+        return
+    step, per_epoch = _step_seconds(job.context, model), job.context.per_epoch
+    validation = _FORWARD * len(data.val) / settings.batch_size
+    if isinstance(model, Supernet):
+        found = _step_seconds(job.context, model.export(model.budget))
+        searching = step * (1 + _FORWARD * _COMPARED / (settings.arch_every or _TIMED))
+        planned = settings.epochs * per_epoch * searching + settings.finetune_epochs * (per_epoch + validation) * found
+    else:
+        planned = settings.epochs * (per_epoch + validation) * step
+    scoring = step * _FORWARD * len(data.test or data.val) / settings.batch_size
+    factor = min(_MOST, max(_seconds_left(job) - scoring, step) / planned)
+    lengths = {name: float(f"{factor * epochs:.3g}") for name in LENGTHS if (epochs := getattr(settings, name))}
+    job.settings = replace(settings, **lengths, chosen=settings.chosen.union(lengths))
+    epochs = job.settings.epochs + (job.settings.finetune_epochs or 0)
+    job.console.say(f"To end within {settings.minutes:g} minutes, it trains for {epochs:.3g} epochs.")

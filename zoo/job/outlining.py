@@ -1,0 +1,135 @@
+"""`--space auto`: the plan that chooses an outline on the data, and then searches inside it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from router.handshake import local_models
+from zoo.costs.budget import SHOWN
+from zoo.errors import InputError
+from zoo.factory import create_model
+from zoo.job.racing import budget_of, open_track, planned, tell_of_data
+from zoo.job.state import Job
+from zoo.models.network import Network
+from zoo.models.space import SMALL_IMAGES
+from zoo.outlines.choosing import Choice, Chooser
+from zoo.outlines.halving import Entrant, Standings
+from zoo.outlines.outline import Outline
+from zoo.outlines.scaling import Scaler
+from zoo.outlines.trials import Track
+from zoo.searching.merit import prior_merits
+from zoo.settings import fill, flag
+from zoo.supernets.pricing import setup_for
+
+PAPERS_OUTLINE = "the ProxylessNAS paper's MBConv space"
+_SEARCH_SHARE = 0.1  # Of the epochs, in which the supernet trains. The network found has the rest.
+_FINETUNE = 8.0  # Epochs, where the user has set the supernet's.
+_RACE = 1.0  # What the race costs, in final trainings.
+# These flags belong to the paper's supernet, and without a --space they ask for it.
+_ONLY_THE_PAPERS = ("latency_table", "share_weights")
+_THE_PAPERS = (*_ONLY_THE_PAPERS, "latency_loss", "latency_weight", "arch_lr")
+
+
+class Outlining:
+    """Plans the default search."""
+
+    def applies(self, job: Job) -> bool:
+        settings = job.settings
+        if job.own.model is not None or settings.model != "proxyless" or job.origin.trained:
+            return False
+        if settings.space is None:
+            return not settings.given.intersection(_THE_PAPERS) and settings.estimator in (None, "compare")
+        for name in settings.given.intersection(_ONLY_THE_PAPERS) if settings.space == "auto" else ():
+            raise InputError(f"{flag(name)} needs a fixed space: give --space small, --space imagenet or a space file")
+        return settings.space == "auto"
+
+    def plan(self, job: Job) -> dict[str, Any]:
+        settings, shape = job.settings, job.context.task.model_options()
+        if settings.drop_rate is not None:
+            raise InputError("--drop-rate needs a network with stochastic depth, and proxyless has none")
+        side, budget, chosen = shape["image_size"], budget_of(settings), _lengths(job)
+        setup = None if settings.target_macs else setup_for(side, job.world.device.type, settings.runtime)
+        scaler = Scaler(shape["in_chans"], side, shape["num_classes"], len(job.data.train), setup)
+        typical = scaler.network(Outline.usual(side).layout(side, 16))
+        track = open_track(job, fill(settings, **chosen), typical, _RACE)
+        choice = Chooser(job.world, scaler, track).choose(budget)
+        papers = side > SMALL_IMAGES and track.informs and _papers_wins(job, scaler, track, choice)
+        summary = {
+            "outline": PAPERS_OUTLINE if papers else choice.outline.describe(side),
+            "outline_network": None if papers else str(choice.layout),
+            "decided_by": "data" if papers else choice.decided_by,
+            "flip": choice.flip,
+            "trial_unit": SHOWN[scaler.unit][0],
+            "trials": choice.tried,
+            "sizes": choice.sizes,
+        }
+        _tell(job, summary, choice, knee=budget is None)
+        chosen |= {"space": "auto", "flip": choice.flip, "runtime": setup and setup.runtime}
+        chosen[f"target_{scaler.unit}"] = choice.budget.shown
+        return {"settings": {name: value for name, value in chosen.items() if value is not None}, "summary": summary}
+
+    def build(self, job: Job) -> nn.Module:
+        torch.manual_seed(job.settings.seed)
+        supernet = _supernet(job, job.plan["summary"]["outline_network"])
+        supernet.start_search(trained=False)
+        return supernet
+
+
+def _supernet(job: Job, layout: str | None) -> Any:
+    """The one around this layout, or with none the paper's."""
+    options: dict[str, Any] = {"seed": job.settings.seed, "dropout": job.settings.dropout}
+    options |= job.context.task.model_options()
+    if layout:
+        return create_model("convnet_supernet", layout=layout, **options)
+    return create_model("proxyless", space="imagenet", share_weights=True, **options)
+
+
+def _lengths(job: Job) -> dict[str, Any]:
+    chosen, epochs = planned(job)
+    if "epochs" in job.settings.given | job.settings.chosen:
+        return chosen | {"finetune_epochs": _FINETUNE}
+    epochs = job.settings.finetune_epochs / (1 - _SEARCH_SHARE) if job.settings.finetune_epochs else epochs
+    searched = float(f"{max(_SEARCH_SHARE * epochs, job.settings.warmup_epochs or 0):.2g}")
+    return chosen | {"epochs": searched, "finetune_epochs": round((1 - _SEARCH_SHARE) * epochs, 1)}
+
+
+def _papers_wins(job: Job, scaler: Scaler, track: Track, choice: Choice) -> bool:
+    """Races the winner against the network that the prior picks from the paper's space, if one fits the budget."""
+
+    def pick() -> tuple[str, float] | None:
+        with local_models():
+            supernet = _supernet(job, None)
+        supernet.price(scaler.setup)
+        if (table := supernet.cost_table).range()[0] > choice.budget.amount:
+            return None
+        route = table.best(prior_merits(supernet.sizes()), choice.budget)
+        return str(supernet.space.architecture([route[name] for name in supernet.gates()])), table(route)
+
+    def network(architecture: str) -> nn.Module:
+        (fresh := Network(architecture, scaler.classes, scaler.channels)).start_small()
+        return fresh
+
+    if (picked := job.world.broadcast_from_rank0(pick)) is None:
+        return False
+    won = next(row for row in choice.tried if row["won"])
+    ours = Entrant(f"{won['name']}, at full width", choice.cost, prior=1e-9)  # It keeps its place in a tie.
+    papers = Entrant(PAPERS_OUTLINE, picked[1])
+    track.run({ours: partial(scaler.network, choice.layout), papers: partial(network, picked[0])}, 1)
+    winner, won["won"] = Standings([ours, papers]).winner(), False
+    choice.tried += [entrant.row(scaler.unit, entrant is winner) for entrant in (ours, papers)]
+    return winner is papers
+
+
+def _tell(job: Job, summary: dict[str, Any], choice: Choice, knee: bool) -> None:
+    why = f"the {summary['decided_by']}"
+    if choice.learnt is None:
+        why += ", since the run is too short for trials"
+    elif choice.learnt and summary["decided_by"] == "prior":
+        why += ", since the trials could not tell it from the next best"
+    job.console.say(f"Outline: {summary['outline']}. Chosen by {why}.")
+    tell_of_data(job, choice.learnt, choice.flip)
+    if knee:
+        what = "the knee of the accuracy and latency curve" if choice.sizes else "a usual size"
+        job.console.say(f"No budget was given, so it is {choice.budget}: {what}. --target-ms sets another.")

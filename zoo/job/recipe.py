@@ -1,0 +1,43 @@
+"""The recipe for a network that trains from fresh weights: its optimizer and, where a plan sets them, its length."""
+
+import math
+
+from torch import nn
+
+from zoo.settings import Settings, fill
+from zoo.training.muon import normalised_filters
+from zoo.training.optimizing import MUON
+
+_TUNED = {"optimizer", "lr", "search_lr", "finetune_lr", "momentum", "weight_decay", "decay_all"}
+_MUON_LR, _MUON_STEPS = 0.1, 3000  # The learning rate falls for longer runs.
+_IMAGES = 160_000  # That a planned run trains on, within these numbers of epochs:
+_LEAST_EPOCHS, _MOST_EPOCHS = 10, 200
+
+
+def is_trained(model: nn.Module) -> bool:
+    """Whether a BatchNorm of the user's model has seen data."""
+    means = [mean for module in model.modules() if (mean := getattr(module, "running_mean", None)) is not None]
+    return any(bool(mean.any()) for mean in means)
+
+
+def with_muon(settings: Settings, model: nn.Module) -> Settings:
+    """Muon, if most of the weights' tensors are convolutions before a BatchNorm, and no flag tunes another optimizer."""
+    matrices = sum(weight.ndim > 1 for weight in model.parameters())
+    suits = 2 * len(normalised_filters(model)) >= matrices > 0
+    return fill(settings, optimizer=MUON) if suits and not _TUNED & settings.given else settings
+
+
+def for_muon(settings: Settings, steps: int, trained: bool) -> Settings:
+    lr = _MUON_LR * min(1.0, (_MUON_STEPS / max(1, steps)) ** 0.3) / (10 if trained else 1)
+    keep = "best" if settings.patience else "last"  # It still gains as the learning rate reaches zero.
+    return fill(settings, lr=float(f"{lr:.2g}"), momentum=0.6, schedule="linear", keep=keep)
+
+
+def planned_batch(settings: Settings, samples: int, ranks: int) -> int:
+    """Few images give few steps, so they get small batches."""
+    size = 2 ** min(8, max(6, round(math.log2(samples) / 2 - 0.5)))
+    return max(size, 8 * ranks * settings.accumulate)
+
+
+def planned_epochs(samples: int) -> float:
+    return float(min(_MOST_EPOCHS, max(_LEAST_EPOCHS, round(_IMAGES / samples))))

@@ -1,0 +1,55 @@
+"""Settles the route that a search keeps: the best of its shortlist, trimmed until its measured latency fits."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from zoo.costs import Budget
+from zoo.errors import InputError
+from zoo.job.state import Job
+from zoo.supernets import Supernet
+from zoo.supernets.pricing import NOISE, checks_budget, timed
+from zoo.training.scoring import recalibrate, recalibration_batches, score
+
+Route = dict[str, int]
+_RECALIBRATION_IMAGES, _HELD_OUT = 512, 4096
+_TRIMS = 4
+
+
+def settle_route(job: Job) -> Route:
+    """Collective."""
+    supernet = job.model
+    found = supernet.best_route(supernet.budget)
+    others = [r for r in supernet.shortlist() if r != found and supernet.cost_table(r) <= supernet.budget.amount]
+    route = min([*others, found], key=lambda route: _loss(job, route)) if others else found
+    # A table from a file may be meant for other conditions, and a run that is given one does the same every time.
+    if job.settings.latency_table is None and checks_budget(supernet, job.world.device.type):
+        return job.world.broadcast_from_rank0(lambda: _trimmed(job, supernet, route))
+    return route
+
+
+def _loss(job: Job, route: Route) -> float:
+    """Collective. On the architecture's images, with the network's own BatchNorm statistics."""
+    context, held_out = job.context, job.data.arch
+    context.reseed("shortlist")
+    network = context.placed(job.model.subnet(route))
+    recalibrate(context, network, recalibration_batches(context, _RECALIBRATION_IMAGES))
+    spread = held_out.indices[:: -(-len(held_out) // _HELD_OUT)]
+    return score(context, network, replace(held_out, indices=spread)).loss
+
+
+def _trimmed(job: Job, supernet: Supernet, route: Route) -> Route:
+    """A table only predicts. While the network itself is too slow, takes the best that is predicted so much faster."""
+    assert supernet.budget is not None
+    table, budget = supernet.cost_table, supernet.budget.amount
+    for _ in range(_TRIMS):
+        ms = timed(supernet, supernet.subnet(route), job.world.device.type).ms
+        if ms <= budget * (1 + NOISE / 2):
+            break
+        cheaper = route
+        with suppress(InputError):  # Frozen choices may allow nothing cheaper.
+            cheaper = supernet.best_route(Budget(max(table.range()[0], table(route) * budget / ms), "ms"))
+        if cheaper == route:
+            break
+        job.console.say(f"The network found takes {ms:.4g} ms, over its budget of {budget:g}, so it is trimmed.")
+        route = cheaper
+    return route
