@@ -9,7 +9,7 @@ _HEADS = {"max": nn.AdaptiveMaxPool2d(1), "avg": nn.AdaptiveAvgPool2d(1), "flat"
 
 
 def convnet(text, channels, side, classes):
-    """In "24p 48s 96 max", a number is a 3x3 convolution, p max pooling, s a stride of 2, and the last word the head."""
+    """In "24p 48s 96 max", a number is a 3x3 convolution, p max pooling, s stride 2, and the last word the head."""
     *words, head = text.split()
     layers = []
     for word in words:

@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 
 import zoo
-from benchmarks import checkpoint_memory, latency_prediction, nas_bench_macro, stochastic_depth
+import zoo.cli
+from benchmarks import checkpoint_memory, latency_prediction, nas_bench_macro, race, search_quality, stochastic_depth
 from benchmarks.speed import trainer
 from tests.scripts import torchrun
 from tests.training.jobs import SPACE, write_shapes
@@ -33,15 +34,19 @@ def test_the_trainers_share_leaves_out_validation_and_saving_and_needs_every_tim
         trainer.useful_share(seconds)
 
 
-def test_the_search_benchmark_gives_three_kinds_equal_steps(tmp_path, capsys):
-    from benchmarks import search_quality
+def test_the_search_benchmark_sets_its_budget_by_the_best_rival(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("zoo.job.recipe._MOST_EPOCHS", 2)
+    monkeypatch.setattr(search_quality.subprocess, "run", lambda command, **_: zoo.cli.main(command[3:]))
+    flags = [write_shapes(tmp_path), "--per-class", 25, "--rivals", "16p 32 max", "--latency", 3, "--seeds", 0]
+    search_quality.main([str(flag) for flag in [*flags, "--flags", "--nproc", 1, "--workers", 0]])
+    printed = capsys.readouterr().out
+    assert re.search(r"Rival: 16p 32 max, with(out)? flips. Budget: [\d.]+ ms", printed)
+    assert re.findall(r"(?m)^(\w+): [\d.]+%$", printed) == list(search_quality.KINDS)
 
-    flags = ["--data", write_shapes(tmp_path), "--per-class", 20, "--test-data", tmp_path, "--space", SPACE]
-    flags += ["--batch-size", 12, "--epochs", 2, 1, "--shares", 0.5, "--seeds", 0]
-    search_quality.main([str(flag) for flag in flags])
-    runs = re.findall(r"(\w+), seed 0: .* after (\d+) steps .*, (stem.*)", capsys.readouterr().out)
-    assert [(kind, steps) for kind, steps, _ in runs] == [(kind, "12") for kind in search_quality.KINDS]
-    assert "k5" not in runs[1][2]
+
+def test_the_race_benchmark_trains_every_network_for_the_truth(tmp_path, capsys):
+    race.main([str(write_shapes(tmp_path)), "--networks", "2", "--epochs", "1"])
+    assert len(re.findall(r"(pick|best|largest): \d.* (max|avg|flat), [\d.]+%", capsys.readouterr().out)) == 3
 
 
 def test_nas_bench_macro_is_rebuilt_with_its_published_sizes():

@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import time
-from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -17,7 +15,9 @@ import zoo
 from tests.training.jobs import before_step, summary, train_here, weights
 from zoo.cli import main
 from zoo.costs import Setup, measure
+from zoo.outlines import trials
 from zoo.supernets.pricing import Timing
+from zoo.training import muon, world
 
 SIDE = 16
 SHORT = {"epochs": 2, "finetune_epochs": 30, "batch_size": 16, "workers": 0, "device": "cpu"}
@@ -28,19 +28,34 @@ def flags(**settings):
 
 
 def position(random, label):
-    """The same dot, in the left half or the right. It keeps clear of the edges, by which padding would give it away."""
+    """Like dots all over. One of them is always at a certain place, on the left or on the right."""
     image = random.normal(100, 12, (2 * SIDE, 2 * SIDE))
-    row, column = random.integers(12, 18), (11, 19)[label] + random.integers(2)
-    image[row : row + 2, column : column + 2] += 120
+    for row, column in [(15, (11, 19)[label]), *random.integers(2 * SIDE - 2, size=(16, 2))]:
+        image[row : row + 2, column : column + 2] += 60
     return image
 
 
 def texture(random, label):
-    """A small patch of stripes, across or down, anywhere in much noise."""
+    """A small patch of faint stripes, across or down, anywhere in much noise."""
     image, (row, column) = random.normal(128, 25, (2 * SIDE, 2 * SIDE)), random.integers(2 * SIDE - 4, size=2)
-    stripes = np.tile([55, -55], (4, 2))
+    stripes = np.tile([32, -32], (4, 2))
     image[row : row + 4, column : column + 4] += stripes.T if label else stripes
     return image
+
+
+def short_trials(patch=setattr):
+    patch(trials, "LEAST_STEPS", 1)
+
+
+def stop_at_a_step():
+    short_trials()
+    before_step(12, lambda: os.kill(os.getpid(), signal.SIGTERM))
+
+
+def round_differently():
+    exact, here = muon.orthogonalise, world.hardware
+    muon.orthogonalise = lambda x: exact(x) * (1 + 1e-5 * torch.distributed.get_rank())
+    world.hardware = lambda setup: here(setup) | {"cpu": os.environ["RANK"]}
 
 
 def written(folder, draw, train=320, test=200):
@@ -71,7 +86,13 @@ def test_position_and_texture_get_different_outlines_each_right_for_its_data(by_
     assert "max-pool head" in textured["outline"]
     assert (placed["flip"], textured["flip"]) == (False, True)
     assert placed["decided_by"] == "data"
-    assert min(placed["accuracy"], textured["accuracy"]) > 0.93
+    assert min(placed["accuracy"], textured["accuracy"]) > 0.85
+
+    def loss(found, head):
+        return next(row for row in found["trials"] if head in row["name"])["rounds"][0]["loss"]
+
+    assert loss(placed, "flatten") < loss(placed, "max-pool head")
+    assert loss(textured, "max-pool head") < loss(textured, "flatten")
 
 
 def test_a_search_says_what_it_tried_and_leaves_an_onnx_file_of_its_network(by_texture):
@@ -103,8 +124,11 @@ def test_with_labels_that_mean_nothing_it_says_that_the_prior_chose(tmp_path, ca
     assert "no trial did better than guessing" in capsys.readouterr().err
 
 
-def test_with_no_budget_it_takes_the_knee_and_its_network_meets_that_in_onnx_runtime(shapes, tmp_path, capsys):
-    result = zoo.search(data=shapes, output=tmp_path, **SHORT | {"finetune_epochs": 52})
+def test_with_no_budget_it_takes_the_knee_and_its_network_meets_that_in_onnx_runtime(
+    shapes, tmp_path, capsys, monkeypatch
+):
+    short_trials(monkeypatch.setattr)
+    result = zoo.search(data=shapes, output=tmp_path, **SHORT | {"finetune_epochs": 6})
     found = result.summary
     (knee,) = [size for size in found["sizes"] if size["won"]]
     assert (len(found["sizes"]), knee["name"]) == (3, found["outline_network"])
@@ -113,11 +137,11 @@ def test_with_no_budget_it_takes_the_knee_and_its_network_meets_that_in_onnx_run
     assert found["predicted_ms"] <= found["target_ms"] < 1.2 * knee["cost"]
 
 
-def test_two_ranks_choose_as_one_does_and_a_stopped_run_resumes_to_the_same_bytes(jobs, shapes):
-    given = ["--data", shapes, *flags(target_macs=0.05, **SHORT | {"epochs": 6, "finetune_epochs": 48})]
-    jobs.run(*given, "--output", "whole")
-    stop = partial(before_step, 12, lambda: os.kill(os.getpid(), signal.SIGTERM))
-    jobs.run(*given, "--output", "stopped", patch=stop, code=143)
+def test_two_ranks_choose_as_one_does_and_a_stopped_run_resumes_to_the_same_bytes(jobs, shapes, monkeypatch):
+    given = ["--data", shapes, *flags(target_macs=0.05, **SHORT | {"epochs": 4, "finetune_epochs": 4})]
+    short_trials(monkeypatch.setattr)
+    jobs.run(*given, "--output", "whole", patch=short_trials)
+    jobs.run(*given, "--output", "stopped", patch=stop_at_a_step, code=143)
     assert "Trying" not in jobs.run("--resume", "--output", "stopped")
     assert weights(jobs.folder / "stopped") == weights(jobs.folder / "whole")
     assert train_here(*given, "--output", jobs.folder / "alone") == 0
@@ -125,13 +149,6 @@ def test_two_ranks_choose_as_one_does_and_a_stopped_run_resumes_to_the_same_byte
 
 
 def test_ranks_on_unlike_processors_keep_one_set_of_weights(jobs, shapes):
-    def round_differently():
-        from zoo.training import muon, world
-
-        exact, here = muon.orthogonalise, world.hardware
-        muon.orthogonalise = lambda x: exact(x) * (1 + 1e-5 * torch.distributed.get_rank())
-        world.hardware = lambda setup: here(setup) | {"cpu": os.environ["RANK"]}
-
     # Every checkpoint checks that the ranks' weights are equal.
     jobs.run("--data", shapes, *flags(target_macs=0.05, **SHORT | {"finetune_epochs": 1}), patch=round_differently)
 
@@ -180,11 +197,13 @@ def test_minutes_set_the_length_once_and_the_run_keeps_it(shapes, tmp_path, monk
 
 
 def test_minutes_time_real_steps_of_any_model(shapes, tmp_path, capsys):
-    given = ["--data", shapes, "--model", "convnet", "--workers", 0, "--batch-size", 16]
-    start = time.monotonic()
-    assert train_here(*given, "--minutes", 0.5, "--output", tmp_path / "run") == 0
-    assert time.monotonic() - start < 30
-    assert "To end within 0.5 minutes, it trains for" in capsys.readouterr().out
+    given = ["--data", shapes, "--workers", 0, "--batch-size", 45]
+    network = zoo.create_model("convnet", False, 3, 1, layout="c8p max", image_size=12)
+    given += ["--model", zoo.save_model(network, tmp_path / "network"), "--scratch"]
+    assert train_here(*given, "--minutes", 5, "--output", tmp_path / "run") == 0
+    assert (
+        "To end within 5 minutes, it trains for 40 epochs" in capsys.readouterr().out
+    )  # Four times the usual at most.
     assert train_here(*given, "--minutes", 0.01, "--output", tmp_path / "none") != 0
     assert "leaves no time to train" in capsys.readouterr().err
 

@@ -59,7 +59,12 @@ def announce(job: Job, phases: list[Phase]) -> None:
             console.warn("the budget is above the costliest network, so it limits nothing")
         if "arch_lr" in settings.given and "lr" not in estimator_options(settings):
             console.warn(f"--arch-lr has no effect: --estimator {settings.estimator} follows no gradient")
-        if phases[-2].lr and (updates := phases[-2].steps // settings.arch_every) < _FEW_UPDATES:
+        # Inside an outline few updates do no harm: its own network stays on the shortlist.
+        if (
+            phases[-2].lr
+            and (updates := phases[-2].steps // settings.arch_every) < _FEW_UPDATES
+            and not model.shortlist()
+        ):
             console.warn(
                 f"the architecture gets {updates} updates, too few to tell its candidates apart. "
                 f"For {_FEW_UPDATES} or more, raise --epochs, or lower --batch-size or --arch-every."

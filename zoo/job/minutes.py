@@ -37,9 +37,8 @@ def _seconds_left(job: Job) -> float:
     assert job.settings.minutes is not None
     left = 60 * job.settings.minutes - _ENDS - job.world.broadcast_from_rank0(lambda: time.monotonic() - job.began)
     if left <= 0:
-        raise InputError(
-            f"--minutes {job.settings.minutes:g} leaves no time to train. Give {job.settings.minutes + 0.2 - left / 60:.2g} or more."
-        )
+        enough = job.settings.minutes + 0.2 - left / 60
+        raise InputError(f"--minutes {job.settings.minutes:g} leaves no time to train. Give {enough:.2g} or more.")
     return _USED * left
 
 

@@ -26,6 +26,7 @@ from zoo.supernets.pricing import setup_for
 PAPERS_OUTLINE = "the ProxylessNAS paper's MBConv space"
 _SEARCH_SHARE = 0.1  # Of the epochs, in which the supernet trains. The network found has the rest.
 _FINETUNE = 8.0  # Epochs, where the user has set the supernet's.
+_COMPARISONS = 40  # Each takes as long as a step or two, and the supernet has few choices.
 _RACE = 1.0  # What the race costs, in final trainings.
 # These flags belong to the paper's supernet, and without a --space they ask for it.
 _ONLY_THE_PAPERS = ("latency_table", "share_weights")
@@ -92,6 +93,12 @@ def _lengths(job: Job) -> dict[str, Any]:
         return chosen | {"finetune_epochs": _FINETUNE}
     epochs = job.settings.finetune_epochs / (1 - _SEARCH_SHARE) if job.settings.finetune_epochs else epochs
     searched = float(f"{max(_SEARCH_SHARE * epochs, job.settings.warmup_epochs or 0):.2g}")
+    steps = (
+        searched
+        * len(job.data.train)
+        / (job.settings.batch_size if "batch_size" in job.settings.given else chosen["batch_size"])
+    )
+    chosen["arch_every"] = max(1, min(5, int(0.9 * steps / _COMPARISONS)))
     return chosen | {"epochs": searched, "finetune_epochs": round((1 - _SEARCH_SHARE) * epochs, 1)}
 
 

@@ -33,6 +33,7 @@ from zoo.util.checks import short_repr
 MAX_ENTRANTS = 1000
 # The merit of twice the size. After long training a larger network usually wins, which a short trial does not show.
 _CAPACITY = 0.04
+_TRIAL_BATCH = 64
 _SHIFT = 2  # Pixels.
 _SECONDS = 1.0  # Of timing.
 
@@ -63,7 +64,9 @@ def planned(job: Job) -> tuple[dict[str, Any], float]:
 
 def open_track(job: Job, settings: Settings, typical: nn.Module, cost: float) -> Track:
     """Collective. The race takes about `cost` times as long as training the `typical` network under `settings`."""
-    samples = len(job.data.train)
+    samples = len(job.data.train) + len(job.data.arch)
+    # A trial is one rank's work, and so short that it gains from more steps.
+    settings = replace(settings, batch_size=max(settings.accumulate, min(settings.batch_size, _TRIAL_BATCH)))
 
     def recipe(model: nn.Module) -> Settings:
         return with_defaults(settings, model, samples, is_trained(model))

@@ -9,9 +9,10 @@ from zoo.training.muon import normalised_filters
 from zoo.training.optimizing import MUON
 
 _TUNED = {"optimizer", "lr", "search_lr", "finetune_lr", "momentum", "weight_decay", "decay_all"}
-_MUON_LR, _MUON_STEPS = 0.1, 3000  # The learning rate falls for longer runs.
+_MUON_LR, _MUON_STEPS = 0.13, 1250  # The learning rate falls for longer runs.
 _IMAGES = 160_000  # That a planned run trains on, within these numbers of epochs:
 _LEAST_EPOCHS, _MOST_EPOCHS = 10, 200
+_LEAST_STEPS = 1100
 
 
 def is_trained(model: nn.Module) -> bool:
@@ -21,7 +22,7 @@ def is_trained(model: nn.Module) -> bool:
 
 
 def with_muon(settings: Settings, model: nn.Module) -> Settings:
-    """Muon, if most of the weights' tensors are convolutions before a BatchNorm, and no flag tunes another optimizer."""
+    """Muon, if most layers are convolutions before a BatchNorm, and no flag tunes another optimizer."""
     matrices = sum(weight.ndim > 1 for weight in model.parameters())
     suits = 2 * len(normalised_filters(model)) >= matrices > 0
     return fill(settings, optimizer=MUON) if suits and not _TUNED & settings.given else settings
@@ -34,8 +35,8 @@ def for_muon(settings: Settings, steps: int, trained: bool) -> Settings:
 
 
 def planned_batch(settings: Settings, samples: int, ranks: int) -> int:
-    """Few images give few steps, so they get small batches."""
-    size = 2 ** min(8, max(6, round(math.log2(samples) / 2 - 0.5)))
+    """The largest that leaves enough steps: each step costs every rank the optimizer and an all-reduce."""
+    size = 2 ** min(8, max(5, int(math.log2(samples * planned_epochs(samples) / _LEAST_STEPS))))
     return max(size, 8 * ranks * settings.accumulate)
 
 

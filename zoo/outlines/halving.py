@@ -24,7 +24,8 @@ _MIRROR_TOLERANCE = 0.05  # The share by which mirrored images may raise the los
 class Trial:
     """A network's held-out losses after a short training, for each small group of images.
 
-    `mirrored` are its losses on the mirrored images, and `guessing` those against other images' targets.
+    `mirrored` are its losses on the mirrored images, and `guessing` those against other images' targets. `slack`
+    is added to losses before their ratio is taken.
     """
 
     steps: int
@@ -32,6 +33,7 @@ class Trial:
     losses: np.ndarray
     mirrored: np.ndarray
     guessing: np.ndarray
+    slack: float = 0.0
 
     @property
     def loss(self) -> float:
@@ -47,7 +49,10 @@ class Trial:
         """Whether it does as well on mirrored images, which it has never trained on. Flips are then safe."""
         harm = self.mirrored.mean() - self.loss
         return bool(
-            harm <= max(_MIRROR_TOLERANCE * abs(self.loss), _SURE_OF_IMAGES * _error(self.mirrored - self.losses))
+            harm
+            <= max(
+                _MIRROR_TOLERANCE * abs(self.loss + self.slack), _SURE_OF_IMAGES * _error(self.mirrored - self.losses)
+            )
         )
 
 
@@ -78,7 +83,7 @@ class Standings:
         finite = [e for e in entrants if all(math.isfinite(trial.loss) for trial in e.trials)] or list(entrants)
         self.favourite = max(finite, key=lambda entrant: entrant.prior)
         # A user's loss may be negative, and merits are logarithms.
-        self._shift = max(0.0, *(1e-9 - 2 * trial.loss for entrant in finite for trial in entrant.trials))
+        self._shift = max(max(trial.slack, 1e-9 - 2 * trial.loss) for entrant in finite for trial in entrant.trials)
         # Where nothing has been learnt, the lowest loss only marks the network that memorises least.
         self.informed = any(entrant.trials[-1].learnt for entrant in finite)
         self.ranking = sorted(finite, key=self.merit if self.informed else lambda e: e.prior, reverse=True)

@@ -20,6 +20,7 @@ from zoo.tasks.base import count_of
 from zoo.tasks.classification import cross_entropy
 from zoo.training.context import Context, call, split_batch
 from zoo.training.phase import Phase
+from zoo.training.scoring import recalibrate, recalibration_batches
 from zoo.training.trainer import PhaseTrainer
 from zoo.training.world import check_stop
 
@@ -27,6 +28,9 @@ from zoo.training.world import check_stop
 ROUNDS = ((1 / 16, 40_000), (1 / 6.5, 100_000), (1 / 2.5, 250_000))
 LEAST_STEPS = 16  # A shorter trial says nothing.
 _HELD_OUT = 1024  # Of each held-out split.
+_RECALIBRATION_IMAGES = 256
+# Near its floor, cross-entropy tells how confident a network is and no longer how right. This keeps that from counting.
+_CONFIDENCE = 0.15
 _GROUP = 8  # Images whose mean loss is one measurement. A user's loss gives only means.
 
 Build = Callable[[], nn.Module]
@@ -85,6 +89,8 @@ class Track:
                 check_stop()
                 trainer.fetch(step)
                 trainer.step(step)
+        # In so few steps the running statistics lag behind the weights.
+        recalibrate(context, model, recalibration_batches(context, _RECALIBRATION_IMAGES))
         return self._score(model.eval(), self.steps[number])
 
     @cached_property
@@ -114,4 +120,9 @@ class Track:
                 ):
                     groups.append(torch.stack([loss(seen, true), loss(flipped, true), loss(seen, false)]))
         merit = Score.of(sums, split).merit
-        return Trial(steps, merit, *torch.stack(groups).double().cpu().numpy().T)
+        return Trial(
+            steps,
+            merit,
+            *torch.stack(groups).double().cpu().numpy().T,
+            slack=0.0 if context.objective.loss else _CONFIDENCE,
+        )

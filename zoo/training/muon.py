@@ -4,6 +4,7 @@ A weight whose gradient is exactly zero counts as idle, and keeps its value and 
 part of a sliced weight alone, and lets a step be skipped with no wait for the device.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -56,47 +57,59 @@ class ConvMuon(Optimizer):
     def step(self, closure: Any = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
         for group in self.param_groups:
-            # Weights of one shape step as one stack: a GPU would otherwise wait for thousands of small launches.
-            stacks = defaultdict(list)
+            # Weights step together where they can: a GPU would otherwise wait for thousands of small launches.
+            batches = defaultdict(list)
             for weight in group["params"]:
                 if weight.grad is not None:
-                    stacks[weight.shape].append(weight)
-            for weights in stacks.values():
+                    batches[weight.dtype, weight.shape if group["muon"] else None].append(weight)
+            for weights in batches.values():
                 self._step(weights, group)
         return loss
 
     def _step(self, weights: Sequence[Any], group: dict[str, Any]) -> None:
         for weight in weights:
             if not self.state[weight]:
-                self.state[weight]["moments"] = weight.new_zeros(1 if group["muon"] else 3, *weight.shape)
-        kept = [self.state[weight]["moments"] for weight in weights]
-        values, gradients, moments = map(torch.stack, (tuple(weights), [weight.grad for weight in weights], kept))
-        active = gradients != 0
+                self.state[weight]["moments"] = weight.new_zeros(1 if group["muon"] else 3, weight.numel())
+        kept, views = [self.state[weight]["moments"] for weight in weights], [*map(_channels_last, weights)]
+        values, moments = torch.cat([view.flatten() for view in views]), torch.cat(kept, 1)
+        gradients = torch.cat([_channels_last(weight.grad).flatten() for weight in weights])
         if (overflowed := vars(self).get("found_inf")) is not None:
-            active &= overflowed == 0
-        rule = _muon if group["muon"] else _adamw
-        new_values, new_moments = rule(values, gradients, moments, active, group)
-        new_values, new_moments = new_values.where(active, values), new_moments.where(active[:, None], moments)
-        torch._foreach_copy_([*weights, *kept], [*new_values.unbind(), *new_moments.unbind()])
+            gradients.nan_to_num_().mul_(1 - overflowed)
+        tensors = [values, gradients, gradients.sign().abs_(), *moments]
+        if group["muon"]:
+            _muon(group, *(tensor.view(len(weights), len(weights[0]), -1) for tensor in tensors))
+        else:
+            _adamw(group, *tensors)
+        sizes = [weight.numel() for weight in weights]
+        for view, new, old_moments, new_moments in zip(
+            views, values.split(sizes), kept, moments.split(sizes, 1), strict=True
+        ):
+            view.copy_(new.view(view.shape))
+            old_moments.copy_(new_moments)
 
 
-def _muon(
-    values: Tensor, gradients: Tensor, moments: Tensor, active: Tensor, group: dict[str, Any]
-) -> tuple[Tensor, Tensor]:
-    momentum = gradients.add(moments[:, 0], alpha=group["momentum"])
-    direction = orthogonalise(gradients.add(momentum, alpha=group["momentum"]).where(active, 0).flatten(2))
+def _channels_last(tensor: Tensor) -> Tensor:
+    """The order in which the trainer keeps a filter in memory, so that flattening it copies nothing."""
+    return tensor.movedim(1, -1) if tensor.ndim > 2 else tensor
+
+
+def _muon(group: dict[str, Any], values: Tensor, gradients: Tensor, active: Tensor, momentum: Tensor) -> None:
+    """In place, on stacks of matrices with a filter in each row. `active` is 1 or 0 for each weight."""
+    momentum.addcmul_(momentum, active, value=group["momentum"] - 1).add_(gradients)
+    direction = orthogonalise(gradients.addcmul_(momentum, active, value=group["momentum"]))
     # With unit norm, the learning rate is the angle by which a filter turns, and no weight decay is needed.
-    used, idle = values.where(active, 0).flatten(2), values.where(~active, 0).flatten(2)
-    norm = (1 - idle.square().sum(2, keepdim=True)).clamp(min=_LEAST_ACTIVE).sqrt()
-    filters = nn.functional.normalize(used, dim=2) * norm
-    return filters.sub(direction, alpha=group["lr"]).view(values.shape), momentum[:, None]
+    used = values * active
+    norm, idle = (torch.linalg.vector_norm(part, dim=2, keepdim=True) for part in (used, values - used))
+    wanted = (1 - idle**2).clamp(min=_LEAST_ACTIVE).sqrt()
+    values.addcmul_(used, wanted / norm.clamp(min=_EPS) - 1).addcmul_(direction, active, value=-group["lr"])
 
 
-def _adamw(
-    values: Tensor, gradients: Tensor, moments: Tensor, _active: Tensor, group: dict[str, Any]
-) -> tuple[Tensor, Tensor]:
-    (first, second, steps), rate = moments.unbind(1), group["lr"] * ADAM_SHARE
-    first, second, steps = first.lerp(gradients, 1 - _BETAS[0]), second.lerp(gradients**2, 1 - _BETAS[1]), steps + 1
-    direction = first / (1 - _BETAS[0] ** steps) / ((second / (1 - _BETAS[1] ** steps)).sqrt() + _EPS)
-    new = (values * (1 - rate * group["weight_decay"])).sub(direction, alpha=rate)
-    return new, torch.stack([first, second, steps], 1)
+def _adamw(group: dict[str, Any], values: Tensor, gradients: Tensor, active: Tensor, *moments: Tensor) -> None:
+    """In place. Each weight counts its own steps."""
+    (first, second, steps), rate = moments, group["lr"] * ADAM_SHARE
+    first.lerp_(gradients, active * (1 - _BETAS[0]))
+    second.lerp_(gradients.square(), active * (1 - _BETAS[1]))
+    taken = steps.add_(active).clamp(min=1)
+    mean, square = (m / -(taken * math.log(beta)).expm1() for m, beta in zip((first, second), _BETAS, strict=True))
+    direction = mean.div_(square.sqrt_().add_(_EPS)).add_(values, alpha=group["weight_decay"])
+    values.addcmul_(direction, active, value=-rate)
