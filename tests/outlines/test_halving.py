@@ -26,7 +26,7 @@ def test_a_lead_within_the_noise_goes_to_the_prior_and_one_beyond_it_to_the_data
 
 
 def test_a_slow_starter_that_is_catching_up_beats_one_that_has_stalled():
-    slow, stalled = entrant(1.6, 0.55, noise=0.01), entrant(0.52, 0.5, noise=0.01)
+    slow, stalled = entrant(2.2, 0.55, noise=0.01), entrant(0.52, 0.5, noise=0.01)
     assert Standings([stalled, slow]).winner() is slow
 
 

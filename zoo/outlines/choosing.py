@@ -100,7 +100,8 @@ class Chooser:
         costs = self._on_first(lambda: self._scaler.costs(list(layouts)))
         sizes = {Entrant(str(net), c, -_DOUBLING * math.log2(c)): net for net, c in zip(layouts, costs, strict=True)}
         self._track.run({entrant: partial(self._scaler.network, net) for entrant, net in sizes.items()}, 1)
-        best = Standings(list(sizes)).ranking[0]
+        standings = Standings(list(sizes))
+        best = standings.ranking[0] if standings.informed else standings.favourite
         return layouts[sizes[best]], [size.row(self._scaler.unit, size is best) for size in sizes]
 
     def choose(self, budget: Budget | None) -> Choice:

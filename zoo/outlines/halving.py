@@ -13,7 +13,7 @@ import numpy as np
 
 from zoo.costs.budget import Unit, shown
 
-_TREND = 0.5  # The share of an entrant's last improvement that longer training is expected to repeat.
+_TREND = 0.2  # The share of an entrant's last improvement that longer training is expected to repeat.
 _SEED_NOISE = 0.02  # Of the logarithm of a trial's loss, from its initial weights and its batches.
 _SURE = 1.5  # Standard errors by which one entrant must lead another.
 _SURE_OF_IMAGES = 3.0  # The same, for two scores of one trial.
@@ -86,7 +86,7 @@ class Standings:
         self._shift = max(max(trial.slack, 1e-9 - 2 * trial.loss) for entrant in finite for trial in entrant.trials)
         # Where nothing has been learnt, the lowest loss only marks the network that memorises least.
         self.informed = any(entrant.trials[-1].learnt for entrant in finite)
-        self.ranking = sorted(finite, key=self.merit if self.informed else lambda e: e.prior, reverse=True)
+        self.ranking = sorted(finite, key=self.merit, reverse=True)
 
     def merit(self, entrant: Entrant) -> float:
         *earlier, last = (-math.log(trial.loss + self._shift) for trial in entrant.trials)
@@ -104,9 +104,8 @@ class Standings:
         return [self.favourite, *others[: most - 1]]
 
     def winner(self) -> Entrant:
-        """Of those that the leader does not beat beyond the noise, the one that the prior likes best."""
-        close = [entrant for entrant in self.ranking if not self.leads(self.ranking[0], entrant)]
-        return max(close, key=lambda entrant: entrant.prior)
+        """The leader, if it is ahead of the prior's favourite beyond the noise. Otherwise the favourite."""
+        return self.ranking[0] if self.leads(self.ranking[0], self.favourite) else self.favourite
 
     def symmetric(self) -> bool | None:
         """Whether flips are safe, as the best trial tells. None if it learnt nothing."""

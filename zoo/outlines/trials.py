@@ -31,7 +31,7 @@ _HELD_OUT = 1024  # Of each held-out split.
 _RECALIBRATION_IMAGES = 256
 # Near its floor, cross-entropy tells how confident a network is and no longer how right. This keeps that from counting.
 _CONFIDENCE = 0.15
-_GROUP = 8  # Images whose mean loss is one measurement. A user's loss gives only means.
+_GROUPS = 128  # Of held-out images, each with a mean loss that is one measurement. A user's loss gives only means.
 
 Build = Callable[[], nn.Module]
 
@@ -106,7 +106,7 @@ class Track:
     def _score(self, model: nn.Module, steps: int) -> Trial:
         context, (split, batches) = self._alone, self._held_out
         sums, loss = context.task.empty_sums(context.world.device), context.objective.loss or cross_entropy
-        groups = list[Tensor]()
+        groups, total = list[Tensor](), len(batches) * context.settings.batch_size // context.settings.accumulate
         for inputs, targets in map(context.tensors, batches):
             if not (count := count_of(inputs)):
                 continue
@@ -116,7 +116,7 @@ class Track:
                 context.task.add_sums(sums, outputs, targets, count)
                 others = map_tensors(lambda target: target.roll(1, 0), targets)
                 for seen, flipped, true, false in split_batch(
-                    (outputs, mirrored, targets, others), -(-count // _GROUP)
+                    (outputs, mirrored, targets, others), max(1, count // max(2, total // _GROUPS))
                 ):
                     groups.append(torch.stack([loss(seen, true), loss(flipped, true), loss(seen, false)]))
         merit = Score.of(sums, split).merit
