@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Generator
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,12 +14,15 @@ from zoo.data.augment import SMALL, Augment, Framing, centre_crop, rand_augment,
 from zoo.data.dataset import Data, Split, generator
 from zoo.data.decode import CorruptImage, read_image
 from zoo.data.depth import to_bytes
-from zoo.data.stores import MemoryStore
+from zoo.data.stores import MemoryStore, Store
 from zoo.data.workers import default_workers, prefetch
 from zoo.errors import InputError
 from zoo.util.console import printable
 
 MAX_SUBSTITUTES = 100
+MAX_KEPT_BYTES = 256 << 20  # Of each store's decoded images, in each rank. Decoding costs as much as a small network.
+Pixels = Image.Image | np.ndarray
+_DECODED: "WeakKeyDictionary[Store, dict[object, dict[int, Pixels]]]" = WeakKeyDictionary()
 _USUAL = Augment()
 
 
@@ -61,7 +65,7 @@ def train_batches(
     if start < 0:
         raise ValueError(f"the first step cannot be negative, and is {start}")
     if workers is None:
-        workers = 0 if _is_ready(data, split) and not augment.rand_augment else default_workers(world_size)
+        workers = 0 if _is_in_memory(data, split) and not augment.rand_augment else default_workers(world_size)
     make = _Training(data, split, batch_size, seed, _share(batch_size, rank, world_size), augment, balance)
     return prefetch(make, range(start, sys.maxsize), workers, pin_memory)
 
@@ -85,7 +89,7 @@ def eval_batches(
     size = -(-batch_size // world_size)
     starts = range(0, len(indices), size)
     if workers is None:
-        workers = 0 if _is_ready(data, split) or len(starts) < 2 else default_workers(world_size)
+        workers = 0 if _is_in_memory(data, split) or len(starts) < 2 else default_workers(world_size)
     make = functools.partial(_eval_batch, data, split, indices, size)
     return prefetch(make, starts, min(workers, len(starts)), pin_memory)
 
@@ -126,12 +130,26 @@ def _is_ready(data: Data, split: Split) -> bool:
     return isinstance(split.store, MemoryStore) and split.store.pixels.shape[1:] == shape and data.image_size <= SMALL
 
 
+def _kept(data: Data, store: Store) -> dict[int, Pixels] | None:
+    """The small images that were decoded before, by index. None if all of the store's would take too much memory."""
+    if data.image_size > SMALL or len(store.labels) * data.channels * data.image_size**2 > MAX_KEPT_BYTES:
+        return None
+    return _DECODED.setdefault(store, {}).setdefault(
+        (data.channels, data.crop, tuple(data.mean), str(data.pixel_range)), {}
+    )
+
+
+def _is_in_memory(data: Data, split: Split) -> bool:
+    """Whether workers would have nothing to do, at least after the first epoch."""
+    return _is_ready(data, split) or _kept(data, split.store) is not None
+
+
 def _framed(data: Data, image: Image.Image) -> Image.Image:
     is_usual = data.framing is None and data.crop_mode == "center"
     return centre_crop(image, data.image_size) if is_usual else data.crop.apply(image, data.mean)
 
 
-def _stack(data: Data, images: list[Image.Image]) -> np.ndarray:
+def _stack(data: Data, images: list[Pixels]) -> np.ndarray:
     pixels = np.array([np.asarray(image) for image in images], np.uint8)
     sides = (data.framing.height, data.framing.width) if data.framing else (data.image_size, data.image_size)
     return pixels.reshape(len(images), *sides, data.channels)
@@ -146,11 +164,14 @@ def _eval_batch(data: Data, split: Split, share: np.ndarray, size: int, first: i
     store, indices = split.store, share[first : first + size]
     if isinstance(store, MemoryStore) and _is_ready(data, split):
         return _batch(to_bytes(store.pixels[indices], data.pixel_range), store.labels[indices], [])
-    images, kept, skipped = [], [], []
+    images, kept, skipped, decoded = [], [], [], _kept(data, store)
+    decoded = {} if decoded is None else decoded
     for index in indices.tolist():
         try:
-            image = read_image(store, index, data.channels, data.image_size, data.pixel_range)
-            images.append(_framed(data, image))
+            if index not in decoded:
+                image = read_image(store, index, data.channels, data.image_size, data.pixel_range)
+                decoded[index] = np.asarray(_framed(data, image))
+            images.append(decoded[index])
             kept.append(index)
         except CorruptImage as error:
             if not data.skip_corrupt:
@@ -188,8 +209,11 @@ class _Training:
         if isinstance(store, MemoryStore) and _is_ready(data, self.split):
             pixels = to_bytes(store.pixels[indices], data.pixel_range)
         else:
-            images = []
+            images, decoded = list[Pixels](), _kept(data, store)
             for row, position in enumerate(range(self.batch_size)[self.share]):
+                if decoded and (known := decoded.get(int(indices[row]))) is not None:
+                    images.append(known)
+                    continue
                 rng = self._generator("image", step, position)
                 indices[row], image = self._read(int(indices[row]), rng, skipped)
                 if augment.crop and data.image_size > SMALL:
@@ -199,7 +223,9 @@ class _Training:
                         )
                     images.append(random_resized_crop(image, data.image_size, rng))
                 else:
-                    images.append(_framed(data, image))
+                    images.append(np.asarray(_framed(data, image)))
+                    if decoded is not None:
+                        decoded[int(indices[row])] = images[-1]
             pixels = _stack(data, images)
         # Drawn for the global batch, so that an image's numbers do not depend on which rank has it.
         draws = self._generator("batch", step).random((self.batch_size, 4))[self.share]

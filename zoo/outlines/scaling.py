@@ -1,5 +1,6 @@
 """Scales outlines to a budget, in the cost that the budget is in."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ SCALES = tuple(2 ** (step / 8) for step in range(8, 55))  # The first stage's wi
 _SECONDS = 0.15  # Of timing, for each round of a search through the scales.
 _WEIGHTS_PER_IMAGE, _LEAST_WEIGHTS = 400, 400_000  # More would add training time, and hardly any accuracy.
 _MARGIN = 0.97  # Of a budget in ms: the same network times a little differently on each run.
+_YARDSTICK = 12  # A scale.
 _NEARBY = 4  # Sizes on each side of the one found, which are timed too.
 
 
@@ -24,7 +26,8 @@ class Scaler:
     classes: int
     images: int
     setup: Setup | None
-    _known: dict[Layout, float] = field(default_factory=dict)
+    _known: dict[Layout, float] = field(default_factory=dict)  # In yardsticks.
+    _yardstick: float = math.inf  # Its ms, at the machine's fastest.
 
     @property
     def unit(self) -> Unit:
@@ -41,9 +44,12 @@ class Scaler:
             return [self.macs(layout) for layout in layouts]
         if new := [layout for layout in dict.fromkeys(layouts) if layout not in self._known]:
             batch = random_batch(self.setup.batch_size, (self.channels, self.side, self.side))
-            times = measure_modules([(self.network(layout), batch) for layout in new], self.setup, seconds=_SECONDS)
-            self._known |= dict(zip(new, times, strict=True))
-        return [self._known[layout] for layout in layouts]
+            # A shared machine's speed changes between these calls, so each is timed beside one yardstick.
+            timed = [Outline.usual(self.side).layout(self.side, _YARDSTICK), *new]
+            unit, *times = measure_modules([(self.network(net), batch) for net in timed], self.setup, seconds=_SECONDS)
+            self._known |= {layout: ms / unit for layout, ms in zip(new, times, strict=True)}
+            self._yardstick = min(self._yardstick, unit)
+        return [self._known[layout] * self._yardstick for layout in layouts]
 
     def ladder(self, outline: Outline) -> list[float]:
         """One scale for each of the outline's sizes that this many images can use, smallest first."""
