@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -51,6 +52,7 @@ class Forward:
     training: bool
     backend: Backend
     route: list[int] | None = None  # Drawn when the first gate asks.
+    held: dict[int, int] = field(default_factory=dict)  # The branches that were read before it was drawn, by gate.
     pairs: dict[int, tuple[int, int]] = field(default_factory=dict)  # The two-path estimator's, by gate.
     drawn_at: tuple[int, int] | None = None  # The seed and step, if it advanced the stream.
     taken: WeakList[BaseGate] = field(default_factory=WeakList)  # The gates that ran, if it has `pairs`.
@@ -133,7 +135,8 @@ class ThreadState:
     piecewise: dict[bool, Forward] = field(default_factory=dict)  # Forwards that came in below the model, by grad mode.
     route: list[int] | None = None  # Its last training forward's.
     whole: Forward | None = None  # Its last forward, if that was a call of the routed model itself.
-    read: set[int] = field(default_factory=set)  # The gates that were read after that forward, by id.
+    callers: list[CodeType] = field(default_factory=list)  # The code that made that call.
+    read: dict[int, tuple[int, int]] = field(default_factory=dict)  # Index and branch of the gates read since, by id.
 
     def follow(self, original: Mode) -> None:
         """Makes this copy of a model replay what the model does, until that block ends."""
@@ -175,6 +178,7 @@ class Engine:
     def _start_afresh(self, gates: Sequence[BaseGate | None]) -> None:
         self.gates = WeakList(gates)
         self.choices = WeakList(gate for gate in gates if isinstance(gate, BaseChoice))
+        self.has_readable_gates = any(gate is not None and not gate.runs_branch for gate in gates)
         self.group = None
         self.logits = HostLogits(self.choices)
         self.threads: dict[int, ThreadState] = {}

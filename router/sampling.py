@@ -40,7 +40,7 @@ def _learnt(engine: Engine, fixed: Mapping[int, int]) -> dict[int, list[float]]:
 
 def draw(engine: Engine, forward: Forward) -> list[int]:
     """Gives the forward its route."""
-    fixed, resting = forward.mode.replayed, [gate for gate in engine.gates if not gate.training]
+    fixed, resting = forward.held | forward.mode.replayed, [gate for gate in engine.gates if not gate.training]
     if training := any(gate.training for gate in engine.gates):
         engine.mailbox.collect(engine.stream, must=forward.grad)
         forward.drawn_at = engine.stream.get() if forward.grad else None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import torch_internals as internals
+from .callers import callers, in_method_around
 from .engine import FINDERS, LOCAL, Engine, Forward, Frame, Mode, engine_of, set_trainable
 from .gate_base import ROUTER_NAMES, BaseChoice, BaseGate
 from .sampling import draw, undraw
@@ -77,14 +78,19 @@ class Scope(Frame):
             self._begin(engine)
 
     def _finished_forward(self) -> Forward | None:
-        """For a `Value` or `Gate` that is called after a training forward: a record of its route. Nothing is drawn."""
+        """For a `Value` or `Gate` that is read after a training forward: a record of its route. Nothing is drawn.
+
+        A method of the model that did not make that forward is computing something new, so there the gate draws.
+        """
         gate, thread = self.module, self.thread
         if self.method or not isinstance(gate, BaseGate) or gate.runs_branch or not gate.training:
             return None
         if thread.whole is None or (route := thread.whole.route) is None or route is not thread.route:
             return None
-        thread.read.add(id(gate))
+        if in_method_around(gate, but=thread.callers):
+            return None
         route = [thread.mode.replayed.get(index, branch) for index, branch in enumerate(route)]
+        thread.read[id(gate)] = gate.index, route[gate.index]
         return Forward(thread.mode, False, True, LOCAL, route, recorded=internals.is_recording())
 
     def _forward_of_another_thread(self, engine: Engine) -> Forward | None:
@@ -133,10 +139,13 @@ class Scope(Frame):
                 self.thread.history.add(forward)
         if self.method:
             self.thread.piecewise.pop(grad, None)
+            self.thread.callers = callers() if engine.has_readable_gates else []
         else:
             self.thread.piecewise[grad] = forward
-            forward.entered |= self.thread.read  # They may have been this forward's first parts.
-        self.thread.whole, self.thread.read = forward if self.method else None, set()
+            if (read := self.thread.read) and not in_method_around(self.module, but=self.thread.callers):
+                forward.entered.update(read)  # They may have been this forward's first parts.
+                forward.held = dict(read[id(gate)] for gate in engine.gates if gate.training and id(gate) in read)
+        self.thread.whole, self.thread.read = forward if self.method else None, {}
         forward.entered.add(id(self.module))
         forward.recorded = internals.is_recording()
         self.forward, self.outermost = forward, True

@@ -186,6 +186,18 @@ class Sliced(nn.Module):
     def forward(self, x):
         return self.layer(x)[:, : self.width()], self.gate()
 
+    def encode(model, x):  # A method need not call it `self`.
+        return model.layer(x)[:, : model.width()]
+
+    def width_first(self, x):
+        return self.width(), self.part(x)
+
+    def skip_first(self, x):
+        return self.part(x), self.width()
+
+    def training_step(self, x):
+        return self(x)[0].shape[1], self.width()
+
 
 @pytest.mark.parametrize("grad", [True, False])
 def test_a_gate_read_after_a_forward_gives_what_ran_and_draws_nothing(grad):
@@ -212,8 +224,37 @@ def test_a_read_follows_a_replay_and_eval_mode():
 def test_a_loop_that_calls_the_parts_itself_draws_a_route_for_each_round():
     model, widths = router.attach(Sliced(), 0), set()
     model(x := torch.ones(1, 4))
-    for number in range(30):
+    for _ in range(30):
         width, _ = model.width(), model.part(x)
-        assert not number or width == model.width.values[model.router.route["width"]]
+        assert width == model.width.values[model.router.route["width"]]
         widths.add(width)
     assert len(widths) == 4
+
+
+def width_of(model):
+    return model.width()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_another_method_draws_on_each_call_after_a_forward(compiled):
+    model, fresh, x = router.attach(Sliced(), 0), router.attach(Sliced(), 0), torch.ones(1, 4)
+    encode = torch.compile(model.encode, backend="eager") if compiled else model.encode
+    model(x), fresh.encode(x)
+    widths = [encode(x).shape[1] for _ in range(20)]
+    assert widths == [fresh.encode(x).shape[1] for _ in range(20)]
+    assert len(set(widths)) == 4
+
+
+@pytest.mark.parametrize("method", ["width_first", "skip_first"])
+def test_another_method_takes_one_route_whatever_was_read_before(method):
+    model, twin, x = router.attach(Sliced(), 0), router.attach(Sliced(), 0), torch.ones(1, 4)
+    for _ in range(20):
+        assert model(x)[0].shape[1] == width_of(model)
+        width, y = getattr(model, method)(x)[:: 1 if method == "width_first" else -1]
+        twin(x), twin(x)
+        assert {"width": model.width.values.index(width), "part": int(y[0, 0] > 1)}.items() < twin.router.route.items()
+
+
+def test_the_method_that_called_the_model_reads_what_ran():
+    model = router.attach(Sliced(), 0)
+    assert {model.training_step(torch.ones(1, 4)) for _ in range(30)} == {(2, 2), (4, 4), (6, 6), (8, 8)}
