@@ -188,6 +188,37 @@ def test_a_step_changes_no_weight_statistic_or_waiting_gradient_and_routes_share
     assert len(set(masks)) == 5
 
 
+def step_under_a_parent(estimator, wrap=lambda model: model):
+    """The parent has no router. Its decoder has BatchNorm, and a weight that is tied to one of the backbone's."""
+    backbone = router.attach(nn.Sequential(nn.Linear(4, 4), router.Choice([nn.Linear(4, 4), nn.Linear(4, 4)])), 0)
+    model = nn.Sequential(backbone, nn.BatchNorm1d(4), nn.Linear(4, 4))
+    model[2].weight = backbone[0].weight
+    net, x = wrap(model), torch.randn(8, 4)
+    searcher = zoo.Searcher(net, CostTable.additive("ms", {"1": [1, 2]}), 2, 10, estimator=estimator, warmup=0)
+
+    def state():
+        tensors = model.state_dict() | {f"{name}.grad": p.grad for name, p in model.named_parameters()}
+        return copy.deepcopy({key: value for key, value in tensors.items() if not key.endswith(("logits", "stream"))})
+
+    for _ in range(2):  # With no gradients, and with some that wait.
+        before = state()
+        searcher.step(lambda: net(x)[0].sum())
+        torch.testing.assert_close(state(), before, rtol=0, atol=0)
+        net(x)[0].sum().backward()
+        assert model[1].bias.grad.any()
+
+
+@pytest.mark.parametrize("estimator", ["compare", "full", "two-path", "gumbel"])
+def test_a_step_leaves_no_trace_in_a_parent_without_a_router(estimator):
+    step_under_a_parent(estimator)
+
+
+def test_a_step_leaves_no_trace_in_a_wrapped_parent():
+    wrappers = {"ours": router.distribute, "stock": partial(DistributedDataParallel, gradient_as_bucket_view=True)}
+    results = run_cases({name: partial(step_under_a_parent, "full", wrap) for name, wrap in wrappers.items()})
+    assert not results.failed
+
+
 @pytest.mark.parametrize("estimator", ["compare", "full", "reinforce", "evolution"])
 def test_a_loss_that_is_not_finite_is_skipped_and_never_passes_for_a_result(estimator):
     model, costs = chain([[0, 1]], [[1, 1]])

@@ -25,7 +25,7 @@ from zoo.searching.estimators import estimator_named
 from zoo.searching.front import Front
 from zoo.searching.merit import prior_merits
 from zoo.searching.space import Route, Rows, SearchSpace, Start, as_lists, as_rows, is_frozen, softmax, starting_merits
-from zoo.searching.trial import Closure, Trial, statistics_kept
+from zoo.searching.trial import Closure, Trial, gradients_kept, statistics_kept
 from zoo.util.checks import check_int, check_number, short_repr
 from zoo.util.schema import check_version
 
@@ -96,6 +96,7 @@ class Searcher:
         group: dist.ProcessGroup | None = None,
         **options: Any,
     ) -> None:
+        self._whole = model
         self._model, self._router = _routed(model)
         wrappers = [module.process_group for module in model.modules() if isinstance(module, DistributedDataParallel)]
         self._group = group or next(iter(wrappers), None) or next((e.group for e in engines_of(self._model)), None)
@@ -152,7 +153,7 @@ class Searcher:
         state = warming_up, before, self._controller.sharpness(before), self._probabilities()
         self._trial = Trial(self._space, self._router, closure, device, self._group, random, *state)
         try:
-            with statistics_kept(self._model):
+            with statistics_kept(self._whole), gradients_kept(self._whole, self._model):
                 loss = self._estimator.step(self._trial)
             self.steps_taken, self._skipped = self.steps_taken + 1, self._skipped + math.isnan(loss)
             if progress := self._progress(self.steps_taken):

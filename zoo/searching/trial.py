@@ -33,6 +33,29 @@ def statistics_kept(model: nn.Module) -> Iterator[None]:
         copy_each(pairs)
 
 
+@contextmanager
+def gradients_kept(model: nn.Module, routed: nn.Module) -> Iterator[None]:
+    """Keeps the block's gradients from the weights around `routed`, whose own the architecture phase freezes.
+
+    These get zeros instead: DDP waits for a gradient for each, and may be holding theirs in its buckets.
+    """
+    inside = set(routed.modules())
+    around = (module for module in model.modules() if module not in inside)
+    weights = {weight for module in around for weight in module.parameters(recurse=False) if weight.requires_grad}
+    # FSDP adds to a shard's gradient without calling its hooks.
+    aside = [(weight, weight.grad) for weight in weights if weight.grad is None or hasattr(weight.grad, "to_local")]
+    hooks = [weight.register_hook(lambda grad: grad if grad is None else torch.zeros_like(grad)) for weight in weights]
+    for weight, _ in aside:
+        weight.grad = None
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for weight, grad in aside:
+            weight.grad = grad
+
+
 @dataclass
 class Trial:
     """Runs the closure on one held-out batch. Results are means over the ranks, so all ranks get the same.
