@@ -120,6 +120,31 @@ def test_what_all_ranks_use_leaves_while_the_backward_pass_runs(other):
     assert sum(size for (size,) in log[: log.index((5, WIDTH))]) >= WIDTH * WIDTH
 
 
+@pytest.mark.ranks(2)
+def test_a_collective_between_two_forwards_meets_itself_when_ranks_use_a_layer_in_different_ones():
+    model, rank, log, all_reduce = Program(), dist.get_rank(), [], dist.all_reduce
+    ddp, plain = router.distribute(model, bucket_cap_mb=1e-4, timeout=30), copy.deepcopy(model)
+
+    def logged(tensor, *args, **kwargs):
+        log.append(tuple(tensor.shape))
+        return all_reduce(tensor, *args, **kwargs)
+
+    def summed(_, grad):  # Only logged, so that a wrong order fails the test rather than the process.
+        log.append("sum")
+        return grad
+
+    with mock.patch.object(dist, "all_reduce", logged), mock.patch.object(Summed, "backward", summed):
+        for net in (plain, ddp):
+            programs = [[0, 5] if number != rank else [0] for number in range(2)]
+            outputs = [Summed.apply(net(batch(0, rank, number), program)) for number, program in enumerate(programs)]
+            sum(outputs).square().mean().backward()
+    assert_same_everywhere(log)
+    for parameter in plain.parameters():
+        if parameter.grad is not None:
+            all_reduce(parameter.grad.div_(2))
+    assert_same_gradients(model, plain)
+
+
 class Slow(torch.autograd.Function):
     """A product whose weight gradient is written late: its stream is busy for some milliseconds first."""
 

@@ -38,7 +38,8 @@ def forecast(roots: list[Node], numbers: Mapping[int, int]) -> dict[int, Arrival
     """
     accumulator, number_of = _accumulator(), internals.node_number
     nodes: list[Any] = list(roots)
-    seen, customs = {None, *roots}, []
+    # The graph does not show what the loss does to an output, so each may stand for a collective.
+    seen, customs = {None, *roots}, [(number_of(root), "output") for root in roots]
     last_use: dict[Any, int] = {}  # The engine runs the highest number first, and an accumulator as soon as it can.
     for node in nodes:
         for child, _ in node.next_functions:
