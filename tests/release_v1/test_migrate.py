@@ -1,10 +1,14 @@
 """`zoo migrate` on any pickle: it changes only what has moved, runs nothing, and loses nothing."""
 
 import enum
+import logging
+import operator
 import os
 import pickle
+import re
 import zipfile
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
+from datetime import date, datetime, timezone
 from functools import partial
 from pathlib import Path
 
@@ -75,6 +79,40 @@ def test_no_file_runs_code(tmp_path, capsys):
     torch.save(Calls(torch.save, (1, str(mark))), tmp_path / "library.pt")
     assert main(["migrate", str(tmp_path / "library.pt")]) == 2
     assert sorted(path.name for path in tmp_path.iterdir()) == ["direct.pt", "indirect.pt", "library.pt"]
+
+
+@pytest.mark.parametrize("form", SAVERS)
+def test_loggers_patterns_operators_and_dates_come_through(form, tmp_path):
+    notes = [logging.getLogger("a"), re.compile("a+"), operator.add, operator.imul, date(2024, 1, 2)]
+    notes += [datetime(2024, 1, 2, tzinfo=timezone.utc), logging.getLogger, re.compile]
+    SAVERS[form](notes, tmp_path / "a.pt")
+    assert main(["migrate", str(tmp_path / "a.pt")]) == 0
+    new = tmp_path / "a.new.pt"
+    assert (pickle.loads(new.read_bytes()) if form == "pickle" else torch.load(new, weights_only=False)) == notes
+
+
+def as_attribute(value):
+    (holder := OrderedDict()).note = value
+    return pickle.dumps(holder)
+
+
+REFUSED = {
+    "an OrderedDict's attribute": (as_attribute(Calls(torch.seed, ())), "torch.random.seed when opened"),
+    "a storage's key": (b"\x80\x02X\x07\0\0\0storagectorch\nones\nK\x01\x85R\x86Q.", "torch.ones when opened"),
+    "a class's method": (b"\x80\x02cbuiltins\ngetattr\ncpathlib\nPath\nVcwd\n\x86R)R.", "Path.cwd when opened"),
+    "a newline in a module": (b"\x80\x04\x8c\x03a\nb\x8c\x01C\x93.", "not the name of"),
+    "a newline in a class": (b"\x80\x04\x8c\x01a\x8c\x03B\nC\x93.", "not the name of"),
+    "methodcaller": (pickle.dumps(operator.methodcaller("a")), "methodcaller when opened"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_call_is_refused_wherever_it_lies(case, tmp_path, capsys):
+    content, message = REFUSED[case]
+    (tmp_path / "a.pt").write_bytes(content)
+    assert main(["migrate", str(tmp_path / "a.pt")]) == 2
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["a.pt"]
 
 
 def test_bad_input_is_named_and_nothing_is_overwritten(tmp_path, capsys):

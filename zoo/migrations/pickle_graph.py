@@ -19,6 +19,8 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # The first of the five pickles in torch
 _ALIGNMENT = 64  # Of a tensor's bytes in the zip file, which `torch.load(mmap=True)` relies on.
 _DEPTH = 20_000  # A routed model's gates all refer to one another.
 _BUILTINS = "set frozenset slice complex bytes bytearray getattr object dict list tuple float bool type"
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod pow"
+_OPERATORS = f"{_ARITHMETIC} {' '.join('i' + each for each in _ARITHMETIC.split())} neg pos abs"
 # All that a model needs of the standard library.
 _STANDARD = {
     "builtins": f"{_BUILTINS} range int str",
@@ -28,8 +30,13 @@ _STANDARD = {
     "collections": "defaultdict deque Counter",
     "copy_reg": "_reconstructor",
     "copyreg": "_reconstructor",
-    "datetime": "timedelta",
+    "datetime": "date datetime time timedelta timezone",
     "functools": "partial",
+    "logging": "getLogger",
+    "operator": _OPERATORS,
+    "_operator": _OPERATORS,
+    "re": "compile _compile",
+    "zoneinfo": "ZoneInfo ZoneInfo._unpickle",
     "pathlib": "Path PosixPath WindowsPath",
     "pathlib._local": "Path PosixPath WindowsPath",
     "types": "SimpleNamespace",
@@ -42,6 +49,7 @@ _CALLED = re.compile(
     r"|zoo.costs.table:CostTable.from_dict"
 )
 _STANDARD_MODULES = {*sys.stdlib_module_names, "__builtin__", "copy_reg", "commands"}
+_PATH = re.compile(r"[\w.-]+:[\w.]+")  # A module that was loaded from a folder may have a hyphen.
 
 
 class Name(type):
@@ -88,6 +96,8 @@ class Node(metaclass=Name):
 
 def name(path: str) -> Any:
     """The stand-in for "module:attribute". Calling it gives the stand-in for a call."""
+    if not _PATH.fullmatch(path):  # It is written as it is, and a newline would end it early.
+        raise pickle.UnpicklingError(f"{path[:100]!r} is not the name of a class or function")
     return Name("Node", (Node,), {"path": path})
 
 
@@ -142,6 +152,8 @@ class _Writer(pickle._Pickler):
     def reducer_override(self, node: Any) -> Any:
         if not isinstance(node, Node):
             return NotImplemented
+        if node.is_call:
+            _check_call(node.path)
         make = (type(node), node.args) if node.is_call else (__newobj__, (type(node), *node.args))
         return *make, node.state, iter(node.items), iter(node.entries)
 
@@ -156,8 +168,10 @@ def walk(root: Any) -> list[Any]:
     for value in found:
         if isinstance(value, Node):
             parts = [type(value), value.args, value.state, value.items, value.entries]
-        elif isinstance(value, dict):
-            parts = [*value, *value.values()]
+        elif isinstance(value, dict):  # An OrderedDict may have attributes.
+            parts = [*dict.keys(value), *dict.values(value), getattr(value, "__dict__", None)]
+        elif isinstance(value, _Storage):
+            parts = [value.key]
         else:
             parts = list(value) if isinstance(value, list | tuple | set | frozenset) else []
         for part in parts:
@@ -167,21 +181,22 @@ def walk(root: Any) -> list[Any]:
     return [value for value in found if isinstance(value, Node | Name)]
 
 
-def _refuse_calls(graph: Any) -> None:
-    """The new file would call them as the old one does."""
-    for node in walk(graph):
-        module, _, attribute = node.path.partition(":")
-        is_plain = module in _STANDARD or attribute.rpartition(".")[2].lstrip("_")[:1].isupper()
-        if isinstance(node, Node) and node.is_call and not is_plain and not _CALLED.fullmatch(node.path):
-            raise pickle.UnpicklingError(f"it would run {module}.{attribute} when opened, which no model needs")
+def _check_call(path: str) -> None:
+    """Refuses a call that no model needs. The writer asks, so it sees every call that the new file would make."""
+    module, _, attribute = path.partition(":")
+    if module.partition(".")[0] in _STANDARD_MODULES:
+        is_needed = attribute in _STANDARD.get(module, "").split()
+    else:
+        is_needed = attribute.rpartition(".")[2].lstrip("_")[:1].isupper() or bool(_CALLED.fullmatch(path))
+    if not is_needed:
+        raise pickle.UnpicklingError(f"it would run {module}.{attribute} when opened, which no model needs")
 
 
 def _rewrite_pickle(source: BinaryIO, target: BinaryIO, change: Callable[[Any], None]) -> Any:
     start = source.tell()
     protocol = max(2, header[1]) if len(header := source.read(2)) == 2 and header[:1] == pickle.PROTO else 2
     source.seek(start)
-    _refuse_calls(graph := _Reader(source).load())
-    change(graph)
+    change(graph := _Reader(source).load())
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, _DEPTH))
     try:
