@@ -142,7 +142,7 @@ class _Writer(pickle._Pickler):
 
     def save_global(self, value: Any, *rest: Any, **options: Any) -> None:
         if not isinstance(value, Name):
-            super().save_global(value, *rest, **options)
+            super().save_global(value, *rest, **options)  # type: ignore[misc]  # The stubs omit it.
         elif "." in value.path.partition(":")[2]:
             owner, _, attribute = value.path.rpartition(".")
             self.save_reduce(getattr, (name(owner), attribute))
