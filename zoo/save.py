@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -98,6 +99,16 @@ def _check_opens(model: nn.Module, stage: Path, folder: Path) -> None:
             f"{folder} was not written, because create_model could not open it: {reason}. "
             "If you changed the model's layers, save its state_dict instead"
         ) from error
+
+
+def has_config(model: nn.Module) -> bool:
+    """Whether `save_model` can write it with a config: it is one of the zoo's, and has not been edited."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            write_folder(model, describe(model), Path(folder, "model"))
+    except InputError:
+        return False
+    return True
 
 
 def _write_weights(model: nn.Module, stage: Path) -> None:

@@ -16,6 +16,7 @@ from tests.training.jobs import before_step, summary, train_here, weights
 from zoo.cli import main
 from zoo.costs import Setup, measure
 from zoo.outlines import trials
+from zoo.runs.config import open_config, requested
 from zoo.supernets.pricing import Timing
 from zoo.training import muon, world
 
@@ -243,3 +244,30 @@ def test_a_race_trains_the_best_network_within_the_budget_and_leaves_the_users_a
     assert torch.equal(models[1][0].weight, before)
     x = torch.randn(2, 1, 2 * SIDE, 2 * SIDE)
     torch.testing.assert_close(zoo.create_model(tmp_path, model=models[1]).eval()(x), result.model(x))
+
+
+def test_a_race_takes_stochastic_depth_and_a_zoo_model_that_was_edited(shapes, tmp_path, monkeypatch, capsys):
+    short_trials(monkeypatch.setattr)
+    deep, edited = zoo.create_model("sd_resnet20", False, 3, 1), zoo.create_model("convnet", False, 3, 1, image_size=12)
+    edited.stem.act = nn.SiLU()
+    edited(torch.randn(4, 1, 12, 12))  # A shape check does not make it trained.
+    for name, models in {"both": [edited, deep], "edited": [edited]}.items():
+        result = zoo.search(models, shapes, epochs=4, batch_size=16, output=tmp_path / name)
+    assert "trained weights" not in capsys.readouterr().out
+    assert isinstance(zoo.create_model(result.folder, model=edited).stem.act, nn.SiLU)
+
+
+def test_its_config_repeats_it_and_training_on_keeps_its_verdict_on_flips(shapes, tmp_path, monkeypatch, capsys):
+    short_trials(monkeypatch.setattr)
+    monkeypatch.setattr("zoo.outlines.halving.Standings.symmetric", lambda _: False)
+    first, given = tmp_path / "first", flags(target_macs=0.05, **SHORT | {"finetune_epochs": 3})
+    assert train_here("--data", shapes, *given, "--output", first) == 0
+    capsys.readouterr()
+    assert train_here("--config", first / "config.yaml", "--output", tmp_path / "again") == 0
+    assert "Trying" not in capsys.readouterr().out
+    assert weights(tmp_path / "again") == weights(first)
+    assert train_here("--model", first / "model", "--scratch", "--epochs", 1, "--output", tmp_path / "on") == 0
+    assert open_config(tmp_path / "on" / "config.yaml").flip is False
+    assert train_here("--resume", "--epochs", 2, "--patience", 3, "--output", tmp_path / "on") == 0
+    other = requested({"config": str(first / "config.yaml"), "data": "sample"})
+    assert (other.flip, other.shift) == (None, None)

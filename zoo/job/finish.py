@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from zoo.costs.budget import shown
 from zoo.deploy.writers import to_onnx
@@ -137,6 +137,7 @@ def _search_figures(job: Job, network: nn.Module, found: dict[str, Any]) -> Summ
         "inherited_val_accuracy": found["inherited_accuracy"],
         **({"whole_val_accuracy": found["whole_accuracy"]} if "whole_accuracy" in found else {}),
         "decided_by": found.get("decided_by"),
+        "inner_decided_by": found.get("overruled_by") or found.get("decided_by"),
         "path": found["path"],
         "candidates": supernet.labels(),
     }
@@ -158,8 +159,6 @@ def _store(job: Job, network: nn.Module, figures: Summary, found: dict[str, Any]
     for skipped in figures["skipped_file_names"][:1]:
         rosters.note_unreadable(folder, skipped)
     summary = figures | (_search_figures(job, network, found) if found else {}) | job.plan.get("summary", {})
-    if summary.get("outline_network") not in (None, summary["architecture"]) and found["decided_by"] == "data":
-        summary["decided_by"] = "data"
     write_report(folder, summary)
     write_summary(folder, summary)
     return summary
@@ -169,9 +168,9 @@ def _write_onnx(job: Job, network: nn.Module, path: Path) -> None:
     """A search's result is for deployment. One that ONNX cannot hold is still a result."""
     with writing(path):
         path.unlink(missing_ok=True)
-    if shape := job.data.preprocessing().get("input_size"):
+    if isinstance(inputs := job.context.task.example()[0], Tensor) and inputs.ndim == 4:
         try:
-            content = to_onnx(network, shape)
+            content = to_onnx(network, inputs.shape[1:])
         except InputError as error:
             job.console.warn(f"there is no {ONNX}: {error}")
         else:

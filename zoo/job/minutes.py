@@ -36,10 +36,10 @@ def _seconds_left(job: Job) -> float:
     """Collective."""
     assert job.settings.minutes is not None
     left = 60 * job.settings.minutes - _ENDS - job.world.broadcast_from_rank0(lambda: time.monotonic() - job.began)
-    if left <= 0:
+    if left <= 0 and not job.plan:  # After a race it trains a little, so that the race is not lost.
         enough = job.settings.minutes + 0.2 - left / 60
         raise InputError(f"--minutes {job.settings.minutes:g} leaves no time to train. Give {enough:.2g} or more.")
-    return _USED * left
+    return _USED * max(left, _ENDS / 2)
 
 
 def _step_seconds(context: Context, model: nn.Module) -> float:

@@ -1,6 +1,10 @@
 """`--space auto`: the plan that chooses an outline on the data, and then searches inside it."""
 
+import hashlib
+import json
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,26 +12,30 @@ from torch import nn
 
 from router.handshake import local_models
 from zoo.costs.budget import SHOWN
-from zoo.errors import InputError
+from zoo.errors import InputError, naming
 from zoo.factory import create_model
-from zoo.job.racing import budget_of, open_track, planned, tell_of_data
-from zoo.job.state import Job
+from zoo.job.racing import budget_of, check_trainable, open_track, planned, tell_of_data
+from zoo.job.state import PLAN_VERSION, Job
 from zoo.models.network import Network
 from zoo.models.space import SMALL_IMAGES
 from zoo.outlines.choosing import Choice, Chooser
 from zoo.outlines.halving import Entrant, Standings
-from zoo.outlines.outline import Outline
 from zoo.outlines.scaling import Scaler
 from zoo.outlines.trials import Track
+from zoo.runs.config import stored
+from zoo.runs.folder import PLAN
 from zoo.searching.merit import prior_merits
-from zoo.settings import fill, flag
+from zoo.settings import Settings, fill, flag
 from zoo.supernets.pricing import setup_for
+from zoo.util.schema import check_version
+from zoo.util.text import read_json
 
 PAPERS_OUTLINE = "the ProxylessNAS paper's MBConv space"
 _SEARCH_SHARE = 0.1  # Of the epochs, in which the supernet trains. The network found has the rest.
 _FINETUNE = 8.0  # Epochs, where the user has set the supernet's.
 _COMPARISONS = 40  # Each takes as long as a step or two, and the supernet has few choices.
-_RACE = 1.0  # What the race costs, in final trainings.
+_RACE, _KNEE, _PAPERS = 0.8, 0.5, 0.5  # What each part of the race costs, in final trainings.
+_DECISIVE = ("data", "image_size", "seed", "target_ms", "target_macs")
 # These flags belong to the paper's supernet, and without a --space they ask for it.
 _ONLY_THE_PAPERS = ("latency_table", "share_weights")
 _THE_PAPERS = (*_ONLY_THE_PAPERS, "latency_loss", "latency_weight", "arch_lr")
@@ -42,21 +50,27 @@ class Outlining:
             return False
         if settings.space is None:
             return not settings.given.intersection(_THE_PAPERS) and settings.estimator in (None, "compare")
-        for name in settings.given.intersection(_ONLY_THE_PAPERS) if settings.space == "auto" else ():
-            raise InputError(f"{flag(name)} needs a fixed space: give --space small, --space imagenet or a space file")
         return settings.space == "auto"
 
     def plan(self, job: Job) -> dict[str, Any]:
+        if earlier := job.world.broadcast_from_rank0(lambda: _earlier_plan(job.settings)):
+            job.console.say(f"The outline is that of the run which {job.settings.config} is from.")
+            return earlier
         settings, shape = job.settings, job.context.task.model_options()
+        for name in settings.given.intersection(_ONLY_THE_PAPERS):
+            raise InputError(f"{flag(name)} needs a fixed space: give --space small, --space imagenet or a space file")
         if settings.drop_rate is not None:
             raise InputError("--drop-rate needs a network with stochastic depth, and proxyless has none")
         side, budget, chosen = shape["image_size"], budget_of(settings), _lengths(job)
         setup = None if settings.target_macs else setup_for(side, job.world.device.type, settings.runtime)
         scaler = Scaler(shape["in_chans"], side, shape["num_classes"], len(job.data.train), setup)
-        typical = scaler.network(Outline.usual(side).layout(side, 16))
-        track = open_track(job, fill(settings, **chosen), typical, _RACE)
-        choice = Chooser(job.world, scaler, track).choose(budget)
-        papers = side > SMALL_IMAGES and track.informs and _papers_wins(job, scaler, track, choice)
+        chooser, settings = Chooser(job.world, scaler), fill(settings, **chosen)
+        typical = chooser.typical(budget)
+        with job.world.raise_on_all_ranks(), local_models():
+            check_trainable(job, settings, _supernet(job, str(typical), shape))
+        cost = _RACE + _KNEE * (budget is None) + _PAPERS * (side > SMALL_IMAGES)
+        choice = chooser.choose(track := open_track(job, settings, scaler.network(typical), cost), budget)
+        papers = side > SMALL_IMAGES and track.informs and _papers_wins(job, scaler, track, choice, shape)
         summary = {
             "outline": PAPERS_OUTLINE if papers else choice.outline.describe(side),
             "outline_network": None if papers else str(choice.layout),
@@ -69,45 +83,59 @@ class Outlining:
         _tell(job, summary, choice, knee=budget is None)
         chosen |= {"space": "auto", "flip": choice.flip, "runtime": setup and setup.runtime}
         chosen[f"target_{scaler.unit}"] = choice.budget.shown
-        return {"settings": {name: value for name, value in chosen.items() if value is not None}, "summary": summary}
+        chosen = {name: value for name, value in chosen.items() if value is not None}
+        plan = {"settings": chosen, "summary": summary, "cost": None if papers else choice.cost}
+        return plan | {"made_for": _made_for(replace(fill(job.settings, **chosen), image_size=side))}
 
     def build(self, job: Job) -> nn.Module:
-        torch.manual_seed(job.settings.seed)
-        supernet = _supernet(job, job.plan["summary"]["outline_network"])
+        supernet = _supernet(job, job.plan["summary"]["outline_network"], job.context.task.model_options())
+        supernet.measured_ms = job.plan["cost"]
         supernet.start_search(trained=False)
         return supernet
 
 
-def _supernet(job: Job, layout: str | None) -> Any:
+def _supernet(job: Job, layout: str | None, shape: dict[str, Any]) -> Any:
     """The one around this layout, or with none the paper's."""
-    options: dict[str, Any] = {"seed": job.settings.seed, "dropout": job.settings.dropout}
-    options |= job.context.task.model_options()
+    torch.manual_seed(job.settings.seed)
+    options = shape | {"seed": job.settings.seed, "dropout": job.settings.dropout}
     if layout:
         return create_model("convnet_supernet", layout=layout, **options)
     return create_model("proxyless", space="imagenet", share_weights=True, **options)
 
 
 def _lengths(job: Job) -> dict[str, Any]:
-    chosen, epochs = planned(job)
-    if "epochs" in job.settings.given | job.settings.chosen:
+    settings, (chosen, epochs) = job.settings, planned(job)
+    if "epochs" in settings.given | settings.chosen:
         return chosen | {"finetune_epochs": _FINETUNE}
-    epochs = job.settings.finetune_epochs / (1 - _SEARCH_SHARE) if job.settings.finetune_epochs else epochs
-    searched = float(f"{max(_SEARCH_SHARE * epochs, job.settings.warmup_epochs or 0):.2g}")
-    steps = (
-        searched
-        * len(job.data.train)
-        / (job.settings.batch_size if "batch_size" in job.settings.given else chosen["batch_size"])
-    )
+    finetune = round((1 - _SEARCH_SHARE) * epochs, 1) if settings.finetune_epochs is None else settings.finetune_epochs
+    searched = float(f"{finetune * _SEARCH_SHARE / (1 - _SEARCH_SHARE):.2g}") or epochs
+    steps = searched * (len(job.data.train) // fill(settings, **chosen).batch_size)
     chosen["arch_every"] = max(1, min(5, int(0.9 * steps / _COMPARISONS)))
-    return chosen | {"epochs": searched, "finetune_epochs": round((1 - _SEARCH_SHARE) * epochs, 1)}
+    return chosen | {"epochs": searched + (settings.warmup_epochs or 0), "finetune_epochs": finetune}
 
 
-def _papers_wins(job: Job, scaler: Scaler, track: Track, choice: Choice) -> bool:
+def _earlier_plan(settings: Settings) -> dict[str, Any] | None:
+    """The plan of the run that `--config` repeats, unless a flag or an edit has changed what it was made for."""
+    path = Path(settings.config or "").expanduser().with_name(PLAN) if settings.config else None
+    if path is None or not path.is_file() or "space" not in settings.given | settings.chosen:
+        return None
+    with naming(path):
+        check_version((plan := read_json(path)).get("version"), PLAN_VERSION)
+    return plan if plan.get("made_for") == _made_for(settings) else None
+
+
+def _made_for(settings: Settings) -> str:
+    """A digest, since the data's path is nobody else's business."""
+    values = stored(settings)
+    return hashlib.sha256(json.dumps([values[name] for name in _DECISIVE], default=str).encode()).hexdigest()[:16]
+
+
+def _papers_wins(job: Job, scaler: Scaler, track: Track, choice: Choice, shape: dict[str, Any]) -> bool:
     """Races the winner against the network that the prior picks from the paper's space, if one fits the budget."""
 
     def pick() -> tuple[str, float] | None:
         with local_models():
-            supernet = _supernet(job, None)
+            supernet = _supernet(job, None, shape)
         supernet.price(scaler.setup)
         if (table := supernet.cost_table).range()[0] > choice.budget.amount:
             return None

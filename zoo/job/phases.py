@@ -128,7 +128,7 @@ def _keep_search(job: Job, found: Found, searcher: Searcher) -> None:
         supernet.merits = searcher.merits()
     except FloatingPointError:
         raise InputError("the loss was not finite in any architecture step. Lower --lr, or give --amp off.") from None
-    route = settle_route(job)
+    route, found["overruled_by"] = settle_route(job)
     found["path"], found["decided_by"] = [route[name] for name in supernet.gates()], searcher.decided_by()
     found["expected_cost"] = shown(searcher.expected_cost(), searcher.costs.unit)
     _warn_of_collapse(job, supernet, route)

@@ -7,7 +7,7 @@ from torch import nn
 
 from zoo.job.outlining import Outlining
 from zoo.job.racing import Racing
-from zoo.job.state import Job
+from zoo.job.state import PLAN_VERSION, Job
 from zoo.settings import fill
 from zoo.util.schema import check_version
 
@@ -28,7 +28,6 @@ class Planner(Protocol):
         """The supernet or the plain network of `job.plan`. On rank 0, or on all if it is the user's own."""
 
 
-VERSION = 1
 PLANNERS: dict[str, Planner] = {"race": Racing(), "outline": Outlining()}
 
 
@@ -36,9 +35,9 @@ def make_plan(job: Job) -> None:
     """Collective. The first planner that applies makes the plan. With none, the flags alone name the model."""
     if job.saved:
         if plan := job.saved["plan"]:
-            check_version(plan["version"], VERSION)
+            check_version(plan["version"], PLAN_VERSION)
         job.plan = plan
     elif name := next((name for name, planner in PLANNERS.items() if planner.applies(job)), None):
-        plan = {"version": VERSION, "planner": name} | PLANNERS[name].plan(job)
+        plan = {"version": PLAN_VERSION, "planner": name} | PLANNERS[name].plan(job)
         job.plan = job.world.broadcast_from_rank0(lambda: json.loads(json.dumps(plan)))
     job.settings = fill(job.settings, **job.plan.get("settings", {}))

@@ -9,26 +9,31 @@ from typing import Any
 import torch
 from torch import nn
 
+import router
 from router.gate_base import named_gates
 from router.handshake import local_models
 from router.tensors import map_tensors
 from zoo.costs import Budget, measure_modules, price
+from zoo.costs.budget import shown
 from zoo.costs.tape import as_positional
 from zoo.errors import InputError, naming
 from zoo.extraction.copying import copy_of
 from zoo.extraction.fixing import subnet_of
 from zoo.extraction.recalibration import arguments
-from zoo.job.checking import try_model
+from zoo.job.checking import check_model
 from zoo.job.defaults import with_defaults
 from zoo.job.minutes import affordable_images
 from zoo.job.recipe import is_trained, planned_batch, planned_epochs
 from zoo.job.state import Job
+from zoo.job.teaching import named_teacher
 from zoo.outlines.halving import Entrant, Standings
 from zoo.outlines.trials import ROUNDS, Track
+from zoo.save import has_config
 from zoo.settings import Settings, fill
 from zoo.supernets.pricing import setup_for
 from zoo.training.context import split_batch
-from zoo.util.checks import short_repr
+from zoo.util.checks import short_repr, some
+from zoo.util.console import Console
 
 MAX_ENTRANTS = 1000
 # The merit of twice the size. After long training a larger network usually wins, which a short trial does not show.
@@ -62,9 +67,17 @@ def planned(job: Job) -> tuple[dict[str, Any], float]:
     return chosen, planned_epochs(samples)
 
 
+def check_trainable(job: Job, settings: Settings, model: nn.Module) -> None:
+    """Finds out before a race what would otherwise end a trial, or the training after it."""
+    settings = with_defaults(settings, model, len(job.data.train), is_trained(model))
+    check_model(model, settings, job.context.task, job.world.size)
+
+
 def open_track(job: Job, settings: Settings, typical: nn.Module, cost: float) -> Track:
     """Collective. The race takes about `cost` times as long as training the `typical` network under `settings`."""
     samples = len(job.data.train) + len(job.data.arch)
+    if teacher := settings.teacher:  # Trials do without it, but a wrong one should not wait for them.
+        job.world.on_rank0(lambda: named_teacher(teacher, job.data, Console(speaks=False)))
     # A trial is one rank's work, and so short that it gains from more steps.
     settings = replace(settings, batch_size=max(settings.accumulate, min(settings.batch_size, _TRIAL_BATCH)))
 
@@ -97,27 +110,29 @@ class Racing:
 
     def plan(self, job: Job) -> dict[str, Any]:
         models, budget = job.own.entrants, budget_of(job.settings)
+        chosen, epochs = planned(job)
+        settings = fill(job.settings, **(chosen := chosen | {"epochs": epochs}))
         with job.world.raise_on_all_ranks(), local_models():
-            sizes = [_size(job, index, model) for index, model in enumerate(models)]
+            sizes = [_size(job, settings, index, model) for index, model in enumerate(models)]
+        if trained := [str(index) for index, model in enumerate(models) if is_trained(model)]:
+            job.console.say(f"These networks come with trained weights, and are fine-tuned: {some(trained)}.")
         timed = budget is not None and budget.unit == "ms"
         costs = job.world.broadcast_from_rank0(lambda: _times(job) if timed else [macs for macs, _ in sizes])
         field = [
             Entrant(f"{index}: {type(model).__name__}", cost, _CAPACITY * math.log2(max(1, macs * weights)) / 2)
             for index, (model, cost, (macs, weights)) in enumerate(zip(models, costs, sizes, strict=True))
         ]
-        builds = {
-            e: partial(copy_of, m) for e, m in zip(field, models, strict=True) if not budget or e.cost <= budget.amount
-        }
+        builds = {e: partial(_twin, job, m) for e, m in zip(field, models, strict=True)}
+        builds = {entrant: build for entrant, build in builds.items() if not budget or entrant.cost <= budget.amount}
         if budget and not builds:
             raise InputError(
                 f"a budget of {budget} is below the cheapest network, which costs {Budget(min(costs), budget.unit)}"
             )
-        chosen, epochs = planned(job)
-        chosen["epochs"] = epochs
         counts = [len(builds), max(2, math.ceil(len(builds) / 3)), max(2, math.ceil(len(builds) / 9))]
         cost = sum(count * share for count, (share, _) in zip(counts, ROUNDS, strict=True))
         winner = max(builds, key=lambda entrant: entrant.prior)
-        track = open_track(job, fill(job.settings, **chosen), builds[winner](), cost)
+        with local_models():
+            track = open_track(job, settings, builds[winner](), cost)
         standings: Standings | None = None
         if track.informs and (len(builds) > 1 or track.tests_flips):
             winner = (standings := track.halve(builds, counts[1:] if len(builds) > 3 else counts[1:2])).winner()
@@ -129,6 +144,8 @@ class Racing:
         summary = {
             "winner": field.index(winner),
             "decided_by": decided_by,
+            **({f"target_{unit}": budget.shown} if budget else {}),
+            "measured_ms" if timed else "predicted_macs": shown(winner.cost, unit),
             "flip": flip,
             "trial_unit": "ms" if timed else "MMACs",
             "trials": [entrant.row(unit, entrant is winner) for entrant in field],
@@ -140,8 +157,13 @@ class Racing:
         if (index := job.plan["summary"]["winner"]) >= len(job.own.entrants):
             raise InputError(f"this run trains network {index} of a race: resume it with zoo.search and the same list")
         model = job.own.entrants[index]
-        of_the_zoo = hasattr(model, "zoo_recipe") or hasattr(model, "registered_as")
-        return copy_of(model) if of_the_zoo else subnet_of(model, {}, job.settings.seed)
+        return _twin(job, model) if has_config(model) else subnet_of(model, {}, job.settings.seed)
+
+
+def _twin(job: Job, model: nn.Module) -> nn.Module:
+    """A copy to train. Copying drops the router, which stochastic depth needs."""
+    twin = copy_of(model)
+    return router.attach(twin, job.settings.seed) if named_gates(twin) else twin
 
 
 def _example(job: Job) -> Any:
@@ -149,12 +171,12 @@ def _example(job: Job) -> Any:
     return split_batch(job.context.task.example()[0], 2)[0]
 
 
-def _size(job: Job, index: int, model: nn.Module) -> tuple[float, int]:
+def _size(job: Job, settings: Settings, index: int, model: nn.Module) -> tuple[float, int]:
     """The network's MACs and parameters. Raises if it cannot be trained on the data."""
     with naming(f"network {index}"):
         if any(gate.learns for gate in named_gates(model).values()):
             raise InputError("it has choices to search. Give it alone, or give networks from zoo.extract")
-        try_model(twin := copy_of(model).cpu(), job.context.task)
+        check_trainable(job, settings, twin := _twin(job, model).cpu())
         return price(twin, _example(job)).range()[1], sum(weight.numel() for weight in twin.parameters())
 
 
@@ -162,4 +184,10 @@ def _times(job: Job) -> list[float]:
     setup = setup_for(job.data.image_size or 224, job.world.device.type, job.settings.runtime)
     batch = map_tensors(lambda x: torch.cat([x] * setup.batch_size), _example(job))
     pieces = [as_positional(copy_of(model), *arguments(batch)) for model in job.own.entrants]
-    return measure_modules(pieces, setup, seconds=_SECONDS)
+    try:
+        return measure_modules(pieces, setup, seconds=_SECONDS)
+    except InputError as error:
+        if job.settings.runtime or setup.runtime == "torch":
+            raise
+        job.console.say(f"ONNX Runtime cannot run them all ({error}), so they are timed in PyTorch.")
+        return measure_modules(pieces, replace(setup, runtime="torch"), seconds=_SECONDS)

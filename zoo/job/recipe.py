@@ -1,6 +1,7 @@
 """The recipe for a network that trains from fresh weights: its optimizer and, where a plan sets them, its length."""
 
 import math
+from typing import Any
 
 from torch import nn
 
@@ -12,13 +13,14 @@ _TUNED = {"optimizer", "lr", "search_lr", "finetune_lr", "momentum", "weight_dec
 _MUON_LR, _MUON_STEPS = 0.13, 1250  # The learning rate falls for longer runs.
 _IMAGES = 160_000  # That a planned run trains on, within these numbers of epochs:
 _LEAST_EPOCHS, _MOST_EPOCHS = 10, 200
+_TRIED = 20  # Batches.
 _LEAST_STEPS = 1100
 
 
 def is_trained(model: nn.Module) -> bool:
-    """Whether a BatchNorm of the user's model has seen data."""
-    means = [mean for module in model.modules() if (mean := getattr(module, "running_mean", None)) is not None]
-    return any(bool(mean.any()) for mean in means)
+    """Whether a BatchNorm of the user's model has seen more than a shape check. Published weights may count none."""
+    norms: list[Any] = [module for module in model.modules() if getattr(module, "running_mean", None) is not None]
+    return any(norm.running_mean.any() and not 0 < getattr(norm, "num_batches_tracked", 0) < _TRIED for norm in norms)
 
 
 def with_muon(settings: Settings, model: nn.Module) -> Settings:

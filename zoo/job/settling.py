@@ -15,16 +15,16 @@ _RECALIBRATION_IMAGES, _HELD_OUT = 512, 4096
 _TRIMS = 4
 
 
-def settle_route(job: Job) -> Route:
-    """Collective."""
+def settle_route(job: Job) -> tuple[Route, str | None]:
+    """Collective. The route, and what overruled the search's own: the "shortlist", the "budget", or nothing."""
     supernet = job.model
     found = supernet.best_route(supernet.budget)
     others = [r for r in supernet.shortlist() if r != found and supernet.cost_table(r) <= supernet.budget.amount]
     route = min([*others, found], key=lambda route: _loss(job, route)) if others else found
     # A table from a file may be meant for other conditions, and a run that is given one does the same every time.
-    if job.settings.latency_table is None and checks_budget(supernet, job.world.device.type):
-        return job.world.broadcast_from_rank0(lambda: _trimmed(job, supernet, route))
-    return route
+    trims = job.settings.latency_table is None and checks_budget(supernet, job.world.device.type)
+    kept = job.world.broadcast_from_rank0(lambda: _trimmed(job, supernet, route) if trims else route)
+    return kept, "budget" if kept != route else "shortlist" if route != found else None
 
 
 def _loss(job: Job, route: Route) -> float:

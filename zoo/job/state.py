@@ -17,6 +17,8 @@ from zoo.training.loop import Callback
 from zoo.training.world import World
 from zoo.util.console import Console
 
+PLAN_VERSION = 1
+
 
 @dataclass(frozen=True)
 class Own:

@@ -42,10 +42,12 @@ class Choice:
 
 
 class Chooser:
-    """Races outlines on `track`. Only the first rank times anything, and tells the others."""
+    """Races outlines. Only the first rank times anything, and tells the others."""
 
-    def __init__(self, world: World, scaler: Scaler, track: Track) -> None:
-        self._on_first, self._scaler, self._track, self._side = world.broadcast_from_rank0, scaler, track, scaler.side
+    _track: Track
+
+    def __init__(self, world: World, scaler: Scaler) -> None:
+        self._on_first, self._scaler, self._side = world.broadcast_from_rank0, scaler, scaler.side
         self._usual = Outline.usual(scaler.side)
         self._sized: dict[Entrant, tuple[Outline, float]] = {}
         # With no budget, the largest size tried: more images, and larger ones, can use a wider network.
@@ -104,8 +106,14 @@ class Chooser:
         best = standings.ranking[0] if standings.informed else standings.favourite
         return layouts[sizes[best]], [size.row(self._scaler.unit, size is best) for size in sizes]
 
-    def choose(self, budget: Budget | None) -> Choice:
+    def typical(self, budget: Budget | None) -> Layout:
+        """Collective. A network of about the winner's size."""
+        fitted = self._on_first(lambda: self._scaler.fit([self._usual], budget.amount)) if budget else {}
+        return self._usual.layout(self._side, fitted.get(self._usual, SCALES[0] if budget else self._largest))
+
+    def choose(self, track: Track, budget: Budget | None) -> Choice:
         """Collective. With no budget, the outlines are compared at a usual size, and the winner's knee sets one."""
+        self._track = track
         compared = budget or Budget(1.05 * self._cost(self._usual, self._largest / 1.25), self._scaler.unit)
         entrants = self._starters(compared)
         standings = self._race(entrants, compared.amount) if self._track.informs else None

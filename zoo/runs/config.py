@@ -36,6 +36,7 @@ _FREE = {
     *("checkpoint_activations", "compile", "sync_bn", "lr", "search_lr", "arch_lr", "finetune_lr", "clip_grad"),
     *("keep", "patience", "epochs", "finetune_epochs", "teacher", "distill"),
 }
+_INHERITED = {"data", "seed", "skip_corrupt", "flip", "shift"}  # By a run that trains on from another's model.
 _LEARNING_RATES = ("lr", "search_lr", "finetune_lr")
 # The defaults that a run derives from each setting. A new run chooses them again if a flag changes that setting.
 _FOLLOWERS = {
@@ -48,6 +49,7 @@ _FOLLOWERS = {
     "runtime": ("target_ms",),
     "minutes": ("epochs", "warmup_epochs", "finetune_epochs", "arch_lr", "arch_every"),
     "patience": ("keep",),
+    "data": ("flip", "shift", "batch_size", "epochs", "warmup_epochs", "finetune_epochs", "arch_every", "target_ms"),
 }
 # The settings that may name a file, each with the names that win over one.
 _PATHS = {"model": REGISTRY, "teacher": REGISTRY, "weights": (), "latency_table": ("macs", "mobile")}
@@ -98,7 +100,7 @@ def requested(flags: Mapping[str, Any]) -> Settings:
         settings = replace(settings, space=open_space(settings.space).to_dict())  # The run outlives the file.
     if settings.data is None and (run := run_around(Path(settings.model).expanduser())):
         earlier = open_config(run / CONFIG)
-        inherited = {name: getattr(earlier, name) for name in {"data", "seed", "skip_corrupt"} - settings.given}
+        inherited = {name: getattr(earlier, name) for name in _INHERITED - settings.given}
         settings = replace(settings, **inherited, chosen=settings.chosen.union(inherited))
     if settings.config and settings.output:
         mine, output = (Path(name).expanduser().resolve() for name in (settings.config, settings.output))
@@ -154,7 +156,8 @@ def resumed(saved: Mapping[str, Any], now: Settings, step: int) -> tuple[Setting
             )
     followers = before.chosen.intersection(_LEARNING_RATES) if flags.get("lr", before.lr) != before.lr else ()
     scaled = {name: getattr(before, name) / before.lr * flags["lr"] for name in followers}
-    return _with_flags(replace(before, **scaled), flags), changes
+    keep = {"keep": "best"} if flags.get("patience") and "keep" in before.chosen else {}
+    return _with_flags(replace(before, **scaled, **keep), flags), changes
 
 
 def _difference(name: str, old: Any, new: Any) -> str:

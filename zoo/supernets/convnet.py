@@ -97,6 +97,7 @@ class ConvSupernet(HeadedNetwork, Supernet):
     """A choice for each stage of `layout`."""
 
     registered_as = "convnet_supernet"
+    measured_ms: float | None = None  # Of the ConvNet itself, if its budget was set by an earlier timing.
     pricing_seconds = 0.5  # It times a few whole networks, and not each layer.
 
     def __init__(self, layout: Layout, size: tuple[int, int, int], num_classes: int, dropout: float) -> None:
@@ -174,7 +175,8 @@ class ConvSupernet(HeadedNetwork, Supernet):
         own, *others = measure_modules(
             [(self._fresh(self._picks(c)), example) for c in changes], setup, seconds=seconds
         )
-        times = iter(others)
+        scale = (self.measured_ms or own) / own
+        own, times = scale * own, (scale * ms for ms in others)
         alone = [np.array([0, *(next(times) - own for _ in row[1:])]) for row in self.rows]
         about = {"unit": "ms", "origin": "measured", "setup": setup, "hardware": hardware(setup)}
         return self._table(own, alone, own / self._macs({}), **about)

@@ -16,3 +16,5 @@ space:
 estimator: full
 epochs: 3
 finetune_epochs: 24
+optimizer: adamw
+runtime: torch
