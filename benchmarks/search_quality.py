@@ -116,6 +116,7 @@ class Contest:
         network = zoo.create_model(
             "convnet", False, classes, channels, layout=summary["outline_network"], image_size=side
         )
+        torch.nn.init.zeros_(network.classifier.weight)  # As in the search.
         return self.alone(network, "outline", seed, flip=summary["flip"])
 
 

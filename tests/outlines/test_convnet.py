@@ -53,6 +53,7 @@ def test_every_route_is_a_plain_network_with_the_same_logits_and_the_priced_macs
 def test_in_a_fresh_supernet_what_is_wider_or_deeper_changes_nothing(layout):
     supernet = zoo.create_model("convnet_supernet", layout=layout, **SHAPE)
     supernet.start_search(trained=False)
+    nn.init.normal_(supernet.classifier.weight[:, : supernet.layout.features(27)], std=0.1)
     x, own = torch.randn(4, 3, 27, 27), supernet.shortlist()[0]
     expected, tried = supernet.subnet(own)(x), 0
     for name, (stage, *others) in zip(own, supernet.rows, strict=True):

@@ -113,7 +113,7 @@ def test_its_run_exports_for_other_budgets_and_in_int8(by_texture):
     assert main(["export", str(by_texture.folder), "--target-macs", f"{low * 1.01:.4g}", f"{high * 1.01:.4g}"]) == 0
     small, large = (row["predicted"] for row in json.loads((by_texture.folder / "front.json").read_text())["exports"])
     assert small < by_texture.summary["predicted_macs"] < large
-    assert main(["export", str(by_texture.folder / "model"), "--int8"]) == 0
+    assert main(["export", str(by_texture.folder / "model"), "--onnx", "--int8"]) == 0
     assert (by_texture.folder / "model" / "model.int8.onnx").is_file()
 
 

@@ -232,11 +232,17 @@ class _Training:
         if augment.crop and data.image_size <= SMALL:
             pixels = shift(pixels, draws[:, :2], augment.shift)
         if data.flip if augment.flip is None else augment.flip:
-            flipped = draws[:, 2] < 0.5
+            # Each image is flipped in every other epoch (Jordan, 2024), so none is seen one way twice running.
+            epoch = step // steps_per_epoch(self.split, self.batch_size)
+            flipped = (self._flipped_first[indices] + epoch) % 2 == 1
             pixels[flipped] = pixels[flipped].take(np.arange(data.image_size)[::-1], axis=2)
         if augment.rand_augment:
             rand_augment(pixels, augment.rand_augment, data.mean, draws[:, 3])
         return _batch(pixels, store.labels[indices], skipped)
+
+    @functools.cached_property
+    def _flipped_first(self) -> np.ndarray:
+        return self._generator("flips").integers(2, size=len(self.split.store.labels))
 
     def _generator(self, purpose: str, *counters: int) -> np.random.Generator:
         return generator(self.seed, f"{self.split.name} {purpose}", *counters)

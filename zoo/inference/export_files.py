@@ -14,8 +14,10 @@ from zoo.errors import InputError
 from zoo.inference.classes import output_names
 from zoo.inference.int8 import images_for, write_int8
 from zoo.inference.saved import Saved, open_model
-from zoo.runs.folder import locked
+from zoo.runs.folder import SUMMARY, locked
+from zoo.runs.summary import Run
 from zoo.util.console import say, warn
+from zoo.util.download import file_hash
 from zoo.util.files import atomic_write, check_writable, writing
 
 ONNX, INT8, PROGRAM = SUFFIXES = ".onnx", ".int8.onnx", ".pt2"
@@ -34,6 +36,13 @@ def write_files(saved: Saved, paths: Mapping[str, Path], flags: dict[str, Any], 
         write_int8(saved, content(), images, paths[INT8], force)
 
 
+def _left_by_search(saved: Saved, path: Path) -> bool:
+    """Whether this is the ONNX file that a search wrote, untouched. Writing it again then loses nothing."""
+    if not (saved.run and path.is_file() and (saved.run / SUMMARY).is_file()):
+        return False
+    return Run.open(saved.run).summary.get("onnx_hash") == file_hash(path)
+
+
 def export_files(
     name: str, pretrained: bool, suffixes: Sequence[str], output: str | None, flags: dict[str, Any], force: bool
 ) -> None:
@@ -49,8 +58,8 @@ def export_files(
     paths = {suffix: folder / f"{stem or 'model'}{suffix}" for suffix in suffixes}
     # With --output a run is only read, and may be another user's.
     with locked(saved.run) if saved.run and (output is None or os.access(saved.run, os.W_OK)) else nullcontext():
-        for path in paths.values():
-            if os.path.lexists(path) and not force:
+        for suffix, path in paths.items():
+            if os.path.lexists(path) and not force and not (suffix == ONNX and _left_by_search(saved, path)):
                 raise InputError(f"{path} exists. Give --force to replace it, or another --output folder.")
             check_writable(path)
         if not saved.trained and INT8 not in paths:

@@ -25,6 +25,7 @@ from zoo.training.loop import Loop
 from zoo.training.phase import Phase
 from zoo.training.scoring import score
 from zoo.util.console import Console
+from zoo.util.download import file_hash
 from zoo.util.files import atomic_write, writing
 
 ONNX = "model.onnx"
@@ -155,7 +156,7 @@ def _store(job: Job, network: nn.Module, figures: Summary, found: dict[str, Any]
     save_trained(job.context, network, folder / MODEL)
     job.context.task.save_seen(folder / MODEL, seen)
     if job.origin.searches:
-        _write_onnx(job, network, folder / MODEL / ONNX)
+        figures["onnx_hash"] = _write_onnx(job, network, folder / MODEL / ONNX)
     for skipped in figures["skipped_file_names"][:1]:
         rosters.note_unreadable(folder, skipped)
     summary = figures | (_search_figures(job, network, found) if found else {}) | job.plan.get("summary", {})
@@ -164,8 +165,8 @@ def _store(job: Job, network: nn.Module, figures: Summary, found: dict[str, Any]
     return summary
 
 
-def _write_onnx(job: Job, network: nn.Module, path: Path) -> None:
-    """A search's result is for deployment. One that ONNX cannot hold is still a result."""
+def _write_onnx(job: Job, network: nn.Module, path: Path) -> str | None:
+    """Returns the file's hash. A search's result is for deployment, but one that ONNX cannot hold is still a result."""
     with writing(path):
         path.unlink(missing_ok=True)
     if isinstance(inputs := job.context.task.example()[0], Tensor) and inputs.ndim == 4:
@@ -174,7 +175,8 @@ def _write_onnx(job: Job, network: nn.Module, path: Path) -> None:
         except InputError as error:
             job.console.warn(f"there is no {ONNX}: {error}")
         else:
-            atomic_write(path, content)
+            return file_hash(atomic_write(path, content))
+    return None
 
 
 def _tell(console: Console, summary: Summary, folder: Path) -> None:

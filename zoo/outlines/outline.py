@@ -76,8 +76,9 @@ class Outline:
             width = _rounded(scale * thinned * ratio * _LATER_WIDTHS[family])
             blocks.append(Block(family, width, 3, self.later if at else self.stem, 0 if at else self.halvings))
             blocks += [Block(family, width, mode="r")] * (depth if at or len(ratios) == 1 else 0)
-        if self.family in "fm":  # Their last block is narrow and linear, which suits no head.
-            blocks.append(Block("c", _rounded(scale * thinned * ratios[-1] * 2), 1))
+        # Pooling leaves one number for each channel, so more are mixed first. That costs little on the last map.
+        if self.head != "flat" or self.family in "fm":
+            blocks.append(Block("c", _rounded(scale * thinned * ratios[-1] * (1 if self.head == "flat" else 3)), 1))
         return Layout(tuple(blocks), self.head)
 
     def describe(self, side: int) -> str:

@@ -183,7 +183,7 @@ class ConvSupernet(HeadedNetwork, Supernet):
 
     @torch.no_grad()
     def start_search(self, trained: bool) -> None:
-        """Fresh weights start as the ConvNet's: whatever only a wider or deeper candidate has starts at zero."""
+        """Fresh weights start as the ConvNet's: the classifier, and what only larger candidates have, start at zero."""
         super().start_search(trained)
         if trained:
             return
@@ -202,7 +202,7 @@ class ConvSupernet(HeadedNetwork, Supernet):
                 inputs = block.width
             for module in shared[len(own) :]:
                 module.layers[-1].weight.zero_()
-        self.get_parameter("classifier.weight")[:, self.layout.features(self.image_size) :] = 0
+        self.get_parameter("classifier.weight").zero_()
 
     def options(self) -> dict[str, Any]:
         """The JSON-able keywords that build this supernet again."""
