@@ -18,7 +18,7 @@ def try_model(model: nn.Module, task: Task) -> bool:
     inputs, targets = task.example()
     with torch.no_grad():
         try:
-            output = call(model.to(memory_format=task.memory_format).eval(), inputs)  # type: ignore[call-overload]
+            output = call(model.to(memory_format=task.memory_format).eval(), inputs)
         except (RuntimeError, AssertionError, ValueError, TypeError, LookupError) as error:
             raise task.misfit(error) from None
         finally:

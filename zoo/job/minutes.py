@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -84,7 +85,9 @@ def fit_to_minutes(job: Job) -> None:
         planned = settings.epochs * (per_epoch + validation) * step
     scoring = step * _FORWARD * len(data.test or data.val) / settings.batch_size
     factor = min(_MOST, max(_seconds_left(job) - scoring, step) / planned)
-    lengths = {name: float(f"{factor * epochs:.3g}") for name in LENGTHS if (epochs := getattr(settings, name))}
+    lengths: dict[str, Any] = {
+        name: float(f"{factor * epochs:.3g}") for name in LENGTHS if (epochs := getattr(settings, name))
+    }
     job.settings = replace(settings, **lengths, chosen=settings.chosen.union(lengths))
     epochs = job.settings.epochs + (job.settings.finetune_epochs or 0)
     job.console.say(f"To end within {settings.minutes:g} minutes, it trains for {epochs:.3g} epochs.")

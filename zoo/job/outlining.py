@@ -97,7 +97,7 @@ class Outlining:
 def _supernet(job: Job, layout: str | None, shape: dict[str, Any]) -> Any:
     """The one around this layout, or with none the paper's."""
     torch.manual_seed(job.settings.seed)
-    options = shape | {"seed": job.settings.seed, "dropout": job.settings.dropout}
+    options: dict[str, Any] = shape | {"seed": job.settings.seed, "dropout": job.settings.dropout}
     if layout:
         return create_model("convnet_supernet", layout=layout, **options)
     return create_model("proxyless", space="imagenet", share_weights=True, **options)

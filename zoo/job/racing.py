@@ -27,7 +27,7 @@ from zoo.job.recipe import is_trained, planned_batch, planned_epochs
 from zoo.job.state import Job
 from zoo.job.teaching import named_teacher
 from zoo.outlines.halving import Entrant, Standings
-from zoo.outlines.trials import ROUNDS, Track
+from zoo.outlines.trials import ROUNDS, Build, Track
 from zoo.save import has_config
 from zoo.settings import Settings, fill
 from zoo.supernets.pricing import setup_for
@@ -122,7 +122,7 @@ class Racing:
             Entrant(f"{index}: {type(model).__name__}", cost, _CAPACITY * math.log2(max(1, macs * weights)) / 2)
             for index, (model, cost, (macs, weights)) in enumerate(zip(models, costs, sizes, strict=True))
         ]
-        builds = {e: partial(_twin, job, m) for e, m in zip(field, models, strict=True)}
+        builds: dict[Entrant, Build] = {e: partial(_twin, job, m) for e, m in zip(field, models, strict=True)}
         builds = {entrant: build for entrant, build in builds.items() if not budget or entrant.cost <= budget.amount}
         if budget and not builds:
             raise InputError(
@@ -139,7 +139,7 @@ class Racing:
         decided_by = standings.decided_by() if standings else "prior"
         flip = standings.symmetric() if standings and track.tests_flips else None
         job.console.say(f"Winner: network {winner.name}. Chosen by the {decided_by}.")
-        tell_of_data(job, standings and standings.informed, flip)
+        tell_of_data(job, standings.informed if standings else None, flip)
         unit = budget.unit if budget else "macs"
         summary = {
             "winner": field.index(winner),

@@ -67,7 +67,9 @@ class Entrant:
 
     def row(self, unit: Unit, won: bool) -> dict[str, Any]:
         """For a summary, which holds no infinity."""
-        rounds = [{"steps": trial.steps, "score": trial.metric, "loss": trial.loss} for trial in self.trials]
+        rounds: list[dict[str, Any]] = [
+            {"steps": trial.steps, "score": trial.metric, "loss": trial.loss} for trial in self.trials
+        ]
         rounds = [{key: value if math.isfinite(value) else None for key, value in each.items()} for each in rounds]
         return {"name": self.name, "cost": shown(self.cost, unit), "rounds": rounds, "won": won}
 

@@ -119,10 +119,6 @@ class Track:
                     (outputs, mirrored, targets, others), max(1, count // max(2, total // _GROUPS))
                 ):
                     groups.append(torch.stack([loss(seen, true), loss(flipped, true), loss(seen, false)]))
-        merit = Score.of(sums, split).merit
-        return Trial(
-            steps,
-            merit,
-            *torch.stack(groups).double().cpu().numpy().T,
-            slack=0.0 if context.objective.loss else _CONFIDENCE,
-        )
+        losses, mirror, guessing = torch.stack(groups).double().cpu().numpy().T
+        slack = 0.0 if context.objective.loss else _CONFIDENCE
+        return Trial(steps, Score.of(sums, split).merit, losses, mirror, guessing, slack)

@@ -156,7 +156,7 @@ def resumed(saved: Mapping[str, Any], now: Settings, step: int) -> tuple[Setting
             )
     followers = before.chosen.intersection(_LEARNING_RATES) if flags.get("lr", before.lr) != before.lr else ()
     scaled = {name: getattr(before, name) / before.lr * flags["lr"] for name in followers}
-    keep = {"keep": "best"} if flags.get("patience") and "keep" in before.chosen else {}
+    keep: dict[str, Any] = {"keep": "best"} if flags.get("patience") and "keep" in before.chosen else {}
     return _with_flags(replace(before, **scaled, **keep), flags), changes
 
 
