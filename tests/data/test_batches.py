@@ -155,3 +155,19 @@ def test_a_given_shift_moves_that_far_and_mirrors_the_edges():
     pixels, corner = np.arange(1, 17, dtype=np.uint8).reshape(1, 4, 4, 1), np.zeros((1, 2))
     assert shift(pixels, corner, 1)[0, :2, :, 0].tolist() == [[6, 5, 6, 7], [2, 1, 2, 3]]
     assert np.array_equal(shift(pixels, corner, 0), pixels) and shift(pixels, corner, 32)[0, 0, 0] == 16
+
+
+def test_small_images_are_decoded_once_and_give_the_batches_that_files_do(folder, monkeypatch):
+    data = load_data(folder)
+    kept = take(12, data, batch_size=7)
+    with monkeypatch.context() as patches:
+        patches.setattr("zoo.data.batches.read_image", None)
+        assert torch.equal(joined(take(12, data, batch_size=7)), joined(kept))
+    monkeypatch.setattr("zoo.data.batches.MAX_KEPT_BYTES", 0)
+    assert torch.equal(joined(take(12, data, batch_size=7, workers=0)), joined(kept))
+
+
+def test_an_image_is_flipped_in_every_other_epoch(sample):
+    split = dataclasses.replace(sample.train, indices=sample.train.indices[:1])
+    first, second, third = (b.images for b in take(3, sample, split, batch_size=1, augment=Augment(crop=False)))
+    assert torch.equal(first, third) and torch.equal(first.flip(-1), second) and not torch.equal(first, second)

@@ -14,6 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from zoo.data import batches
 from zoo.job import launch
 from zoo.training.trainer import ModelRunner, PhaseTrainer
 from zoo.training.world import World
@@ -202,6 +203,7 @@ def test_ranks_that_disagree_write_no_checkpoint(jobs, shapes):
 
 
 def damage_after_the_start(path):
+    batches.MAX_KEPT_BYTES = 0  # As for a large data set, whose files are read again in each epoch.
     before_step(1, lambda: path.write_bytes(b"rubbish"))
 
 

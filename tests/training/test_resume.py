@@ -13,6 +13,7 @@ from functools import partial
 import pytest
 import torch
 
+from zoo.job import settling
 from zoo.training.trainer import ModelRunner
 
 from .jobs import (
@@ -255,12 +256,17 @@ def test_resume_with_no_output_continues_the_newest_run_of_the_model(finished, t
     assert f"Resuming from step {summary(finished)['steps']}" in capsys.readouterr().out
 
 
+def never_trim():
+    """A run that measured its own table also times its result, which a run that is given the table does not."""
+    settling._TRIMS = 0
+
+
 def test_a_measured_table_and_its_budget_carry_over(jobs, shapes, tmp_path):
     flags = [*(flag for flag in SEARCH if flag not in ("--latency-table", "macs")), "--data", shapes, "--output", "run"]
     jobs.run(*flags, patch=partial(record_and_stop, tmp_path / "steps"), code=143)
     table = (tmp_path / "run" / "latency.json").read_bytes()
     (tmp_path / "run" / "latency.json").unlink()
-    assert "Measuring" not in jobs.run(*flags, "--resume")
+    assert "Measuring" not in jobs.run(*flags, "--resume", patch=never_trim)
     assert (tmp_path / "run" / "latency.json").read_bytes() == table
     jobs.run(*flags, "--latency-table", "run/latency.json", "--output", "whole")
     assert_same_run(tmp_path / "run", tmp_path / "whole")

@@ -117,7 +117,7 @@ def test_a_search_goes_on_from_another_folder_at_a_new_rate(shapes, tmp_path, mo
     (run / "model" / "model.onnx").write_text("the earlier weights")
     assert train_here("--resume", "--output", run, "--finetune-epochs", 3, "--lr", 1e-5, "--device", "cpu") == 0
     assert rows(run)[-1]["lr"] == 1e-5
-    assert not (run / "model" / "model.onnx").exists()
+    assert b"the earlier weights" not in (run / "model" / "model.onnx").read_bytes()
 
     assert train_here(*SMALL, "--model", run / "model", "--epochs", 0.2, "--output", "tuned") == 0
     saved = open_config("tuned/config.yaml")

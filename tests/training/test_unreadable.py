@@ -43,6 +43,7 @@ def seen(monkeypatch):
 
 def meet_unreadable(path, flags, monkeypatch, capsys):
     with monkeypatch.context() as patches:
+        patches.setattr("zoo.data.batches.MAX_KEPT_BYTES", 0)  # As for a large data set, which is read again.
         before_step(1, lambda: Path(path).write_bytes(b"cut short"), patches.setattr)
         assert train_here(*flags) == 2
     said = capsys.readouterr().err

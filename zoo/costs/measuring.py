@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo.costs.onnx_export import input_names, onnx_bytes, open_session
+from zoo.costs.onnx_export import exporting, input_names, onnx_bytes, open_session
 from zoo.costs.setups import Setup, usable_device
 from zoo.costs.timing import Chain, Step, interleave, summarise
 from zoo.errors import InputError
@@ -54,7 +54,8 @@ def runner(module: nn.Module, args: Sequence[Any], setup: Setup, arena: bool = T
     """A function that runs the module on a list of inputs in the setup's runtime, and `args` as such a list."""
     if setup.runtime == "torch":
         return lambda inputs: module(*inputs), list(args)
-    session = open_session(onnx_bytes(module, args), setup.threads, arena)
+    with exporting(module, "ONNX"):  # The runtime may lack an operation that the exporter has.
+        session = open_session(onnx_bytes(module, args), setup.threads, arena)
     used = {given.name for given in session.get_inputs()}
     places = [(name, at) for at, name in enumerate(input_names(args)) if name in used]
     return lambda inputs: session.run(None, {name: inputs[at] for name, at in places})[0], inputs_for(args, setup)

@@ -101,7 +101,8 @@ def onnx_bytes(module: nn.Module, args: Sequence[Any]) -> bytes:
     # PyTorch's older exporter knows fewer operations, but takes a thirtieth of the time.
     with suppress(InputError), exporting(module, "ONNX"), torch.no_grad():
         file: Any = io.BytesIO()
-        torch.onnx.export(module, tuple(args), file, input_names=input_names(args), dynamo=False, opset_version=20)
+        hidden = nn.Sequential(module) if len(args) == 1 else module  # It would make inputs of default arguments.
+        torch.onnx.export(hidden, tuple(args), file, input_names=input_names(args), dynamo=False, opset_version=20)
         return file.getvalue()
     return traced_onnx(module, args)
 

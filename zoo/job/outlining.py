@@ -15,6 +15,7 @@ from zoo.costs.budget import SHOWN
 from zoo.errors import InputError, naming
 from zoo.factory import create_model
 from zoo.job.racing import budget_of, check_trainable, open_track, planned, tell_of_data
+from zoo.job.recipe import with_muon
 from zoo.job.state import PLAN_VERSION, Job
 from zoo.models.network import Network
 from zoo.models.space import SMALL_IMAGES
@@ -66,6 +67,7 @@ class Outlining:
         scaler = Scaler(shape["in_chans"], side, shape["num_classes"], len(job.data.train), setup)
         chooser, settings = Chooser(job.world, scaler), fill(settings, **chosen)
         typical = chooser.typical(budget)
+        chosen["optimizer"] = with_muon(settings, scaler.network(typical)).optimizer  # Whichever outline wins.
         with job.world.raise_on_all_ranks(), local_models():
             check_trainable(job, settings, _supernet(job, str(typical), shape))
         cost = _RACE + _KNEE * (budget is None) + _PAPERS * (side > SMALL_IMAGES)

@@ -61,7 +61,8 @@ def checked_entrants(models: Sequence[Any]) -> list[nn.Module]:
 def planned(job: Job) -> tuple[dict[str, Any], float]:
     """The settings that any race chooses, and the epochs for which its winner trains."""
     samples = len(job.data.train) + len(job.data.arch)
-    chosen = {"batch_size": planned_batch(job.settings, samples, job.world.size)}
+    chosen: dict[str, Any] = {"batch_size": planned_batch(job.settings, samples, job.world.size)}
+    chosen["keep"] = "best" if job.settings.patience else "last"  # It gains until the learning rate reaches zero.
     if side := job.data.image_size:  # The usual larger shift fills with black, whose edge a texture never has.
         chosen["shift"] = min(_SHIFT, side // 8)
     return chosen, planned_epochs(samples)

@@ -14,7 +14,7 @@ _MUON_LR, _MUON_STEPS = 0.13, 1250  # The learning rate falls for longer runs.
 _IMAGES = 160_000  # That a planned run trains on, within these numbers of epochs:
 _LEAST_EPOCHS, _MOST_EPOCHS = 10, 200
 _TRIED = 20  # Batches.
-_LEAST_STEPS = 1100
+_STEPS_PER_EPOCH = 48
 
 
 def is_trained(model: nn.Module) -> bool:
@@ -32,13 +32,12 @@ def with_muon(settings: Settings, model: nn.Module) -> Settings:
 
 def for_muon(settings: Settings, steps: int, trained: bool) -> Settings:
     lr = _MUON_LR * min(1.0, (_MUON_STEPS / max(1, steps)) ** 0.3) / (10 if trained else 1)
-    keep = "best" if settings.patience else "last"  # It still gains as the learning rate reaches zero.
-    return fill(settings, lr=float(f"{lr:.2g}"), momentum=0.6, schedule="linear", keep=keep)
+    return fill(settings, lr=float(f"{lr:.2g}"), momentum=0.6, schedule="linear")
 
 
 def planned_batch(settings: Settings, samples: int, ranks: int) -> int:
-    """The largest that leaves enough steps: each step costs every rank the optimizer and an all-reduce."""
-    size = 2 ** min(8, max(5, int(math.log2(samples * planned_epochs(samples) / _LEAST_STEPS))))
+    """Few images gain from the noise of small batches. Many gain from large ones, as each step has its overhead."""
+    size = min(2 ** min(8, max(6, round(math.log2(samples / _STEPS_PER_EPOCH)))), max(8, samples // 4))
     return max(size, 8 * ranks * settings.accumulate)
 
 

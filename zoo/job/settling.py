@@ -43,13 +43,16 @@ def _trimmed(job: Job, supernet: Supernet, route: Route) -> Route:
     table, budget = supernet.cost_table, supernet.budget.amount
     for _ in range(_TRIMS):
         ms = timed(supernet, supernet.subnet(route), job.world.device.type).ms
-        if ms <= budget * (1 + NOISE / 2):
+        # A shortlisted network was timed with care before, so only it gets the benefit of the noise.
+        if ms <= budget * (1 + NOISE / 2 * (1 if route in supernet.shortlist() else -1)):
             break
         cheaper = route
         with suppress(InputError):  # Frozen choices may allow nothing cheaper.
-            cheaper = supernet.best_route(Budget(max(table.range()[0], table(route) * budget / ms), "ms"))
+            cheaper = supernet.best_route(
+                Budget(max(table.range()[0], table(route) * (1 - NOISE / 2) * budget / ms), "ms")
+            )
         if cheaper == route:
             break
-        job.console.say(f"The network found takes {ms:.4g} ms, over its budget of {budget:g}, so it is trimmed.")
+        job.console.say(f"The network found takes {ms:.4g} ms, too much for a budget of {budget:g}, so it is trimmed.")
         route = cheaper
     return route

@@ -82,7 +82,7 @@ def checks_budget(supernet: Supernet, device: str = "cpu") -> bool:
 def timed(supernet: Supernet, network: nn.Module, device: str = "cpu", runtime: str | None = None) -> Timing:
     """Times one of the supernet's networks on this machine: as its table was timed, where that is possible."""
     setup, checks = (
-        _own_setup(supernet, device) or setup_for(_side(supernet), device, runtime),
+        _own_setup(supernet, device) or setup_for(_side(supernet), device, runtime or "torch"),  # Runs any model.
         checks_budget(supernet, device),
     )
     piece = as_positional(network, *arguments(supernet.example(setup.batch_size)))

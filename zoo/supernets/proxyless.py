@@ -37,6 +37,7 @@ class Proxyless(MBConvNetwork, Supernet):
     """
 
     registered_as = "proxyless"
+    search_defaults = {"optimizer": "adamw"}  # noqa: RUF012
 
     def __init__(self, space: Space, image_size: int, num_classes: int, in_chans: int, dropout: float = 0.0) -> None:
         outline = space.architecture([0] * len(space.slots))
