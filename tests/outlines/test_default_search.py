@@ -14,10 +14,9 @@ from torch import nn
 import zoo
 from tests.training.jobs import before_step, summary, train_here, weights
 from zoo.cli import main
-from zoo.costs import Setup, measure
 from zoo.outlines import trials
 from zoo.runs.config import open_config, requested
-from zoo.supernets.pricing import Timing
+from zoo.supernets import pricing
 from zoo.training import muon, world
 
 SIDE = 16
@@ -165,24 +164,24 @@ def test_at_a_large_size_the_papers_space_is_one_of_the_outlines(tmp_path, monke
     assert found["trials"][-1]["cost"] <= 20
 
 
-def test_a_network_that_is_slower_than_its_table_says_is_trimmed(shapes, tmp_path, monkeypatch, capsys):
-    from zoo.job import settling
+@pytest.mark.parametrize(("machine", "network"), [(2, 1), (1, 1.3)])
+def test_a_network_is_trimmed_if_it_is_slower_than_predicted_and_not_if_the_machine_is(
+    shapes, tmp_path, monkeypatch, capsys, machine, network
+):
+    def timed(pieces, *_, **__):
+        """The first is the network found. A unit of time is a million MACs."""
+        costs = [machine * zoo.price(module, inputs[0]).range()[0] / 1e6 for module, inputs in pieces]
+        return [costs[0] * network, *costs[1:]]
 
-    def slow(supernet, network, *_, **__):
-        macs = network.architecture.macs(1, 12, 3)
-        return Timing(supernet.budget.amount * 1.2 * macs / first.setdefault("macs", macs), "", True)
+    def table(supernet, setup, _):
+        terms = [(gates, costs / 1e6) for gates, costs in supernet.cost_table.terms]
+        return zoo.CostTable("ms", supernet.cost_table.options, terms, setup=setup, hardware=pricing.hardware(setup))
 
-    first = {}
-    monkeypatch.setattr(settling, "timed", slow)
-    budget = measure(
-        zoo.create_model("convnet", False, 3, 1, layout="c32p c96p c96r max"),
-        (1, 12, 12),
-        Setup(runtime="onnxruntime"),
-        seconds=0.1,
-    )
-    result = zoo.search(data=shapes, target_ms=budget, output=tmp_path, **SHORT | {"finetune_epochs": 1})
-    assert "so it is trimmed" in capsys.readouterr().out
-    assert result.model.architecture.macs(1, 12, 3) < first["macs"] / 1.17
+    monkeypatch.setattr(pricing, "measure_modules", timed)
+    monkeypatch.setattr("zoo.supernets.proxyless.Proxyless.time_costs", table)
+    found = zoo.search("small", shapes, target_ms=1.2, output=tmp_path, **SHORT | {"finetune_epochs": 0}).summary
+    assert ("so it is trimmed" in capsys.readouterr().out) == (network > 1)
+    assert 1 < found["predicted_ms"] * network <= 1.2
 
 
 def test_minutes_set_the_length_once_and_the_run_keeps_it(shapes, tmp_path, monkeypatch):

@@ -184,8 +184,9 @@ def test_int8_of_a_model_with_no_run_takes_data_and_scores_on_other_images(expor
 def test_training_on_removes_the_int8_file_of_the_earlier_weights(run):
     assert command("export", run, "--int8", "--target-macs", 99) == 0
     assert (run / "exports" / "99mmacs" / "model.int8.onnx").exists() and (run / "model" / "model.int8.onnx").exists()
+    before = (run / "model" / "model.onnx").read_bytes()
     assert train_here("--resume", "--output", run, "--finetune-epochs", 7, "--workers", 0, "--device", "cpu") == 0
-    assert not list((run / "model").glob("*.onnx"))
+    assert [path.read_bytes() != before for path in (run / "model").glob("*.onnx")] == [True]
 
 
 def test_one_table_compares_a_run_a_saved_model_and_a_file(exported, shapes, tmp_path, capsys):

@@ -7,7 +7,7 @@ from zoo.costs import Budget
 from zoo.errors import InputError
 from zoo.job.state import Job
 from zoo.supernets import Supernet
-from zoo.supernets.pricing import NOISE, checks_budget, timed
+from zoo.supernets.pricing import NOISE, checks_budget, steady_ms
 from zoo.training.scoring import recalibrate, recalibration_batches, score
 
 Route = dict[str, int]
@@ -42,9 +42,8 @@ def _trimmed(job: Job, supernet: Supernet, route: Route) -> Route:
     assert supernet.budget is not None
     table, budget = supernet.cost_table, supernet.budget.amount
     for _ in range(_TRIMS):
-        ms = timed(supernet, supernet.subnet(route), job.world.device.type).ms
-        # A shortlisted network was timed with care before, so only it gets the benefit of the noise.
-        if ms <= budget * (1 + NOISE / 2 * (1 if route in supernet.shortlist() else -1)):
+        # A shortlisted network was itself timed when the budget was spent on it.
+        if route in supernet.shortlist() or (ms := steady_ms(supernet, route, job.world.device.type)) <= budget:
             break
         cheaper = route
         with suppress(InputError):  # Frozen choices may allow nothing cheaper.
@@ -53,6 +52,6 @@ def _trimmed(job: Job, supernet: Supernet, route: Route) -> Route:
             )
         if cheaper == route:
             break
-        job.console.say(f"The network found takes {ms:.4g} ms, too much for a budget of {budget:g}, so it is trimmed.")
+        job.console.say(f"The network found takes {ms:.4g} ms, over its budget of {budget:g}, so it is trimmed.")
         route = cheaper
     return route

@@ -1,12 +1,14 @@
 """Prices a supernet as the trainer's flags ask, and times the network that a search found."""
 
+import random
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from zoo.costs import Setup, measure_modules
+from zoo.costs import Route, Setup, measure_modules
 from zoo.costs.setups import batch_for, hardware
 from zoo.costs.tape import as_positional
 from zoo.errors import InputError
@@ -15,6 +17,7 @@ from zoo.supernets.base import Supernet
 from zoo.util.console import warn
 
 NOISE = 0.05  # Of a measured time.
+_REFERENCES = 3
 _CHECK, _FOR_REFERENCE = 1.0, 0.2  # Seconds of timing, where a budget depends on the result and where none does.
 
 
@@ -88,6 +91,21 @@ def timed(supernet: Supernet, network: nn.Module, device: str = "cpu", runtime: 
     piece = as_positional(network, *arguments(supernet.example(setup.batch_size)))
     (ms,) = measure_modules([piece], setup, seconds=_CHECK if checks else _FOR_REFERENCE)
     return Timing(ms, str(setup), checks)
+
+
+def steady_ms(supernet: Supernet, route: Route, device: str) -> float:
+    """A route's measured ms, at the speed that this machine had when the table was made.
+
+    A shared machine can be half as fast a minute later. So the network is timed in turn with some whose costs the
+    table has right: the shortlist's, or on average random ones, since it was calibrated on such.
+    """
+    table, draw, setup = supernet.cost_table, random.Random(0), _own_setup(supernet, device)
+    assert setup is not None
+    drawn = [{name: draw.randrange(count) for name, count in table.options.items()} for _ in range(_REFERENCES)]
+    references, example = supernet.shortlist() or drawn, arguments(supernet.example(setup.batch_size))
+    pieces = [as_positional(supernet.subnet(each), *example) for each in (route, *references)]
+    ms, *others = measure_modules(pieces, setup, seconds=_CHECK)
+    return ms * statistics.median(table(each) / taken for each, taken in zip(references, others, strict=True))
 
 
 def overrun(measured: float, predicted: float, budget: float) -> str | None:
