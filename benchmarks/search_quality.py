@@ -62,11 +62,12 @@ class Contest:
         self.args, self.folder, self.data = args, folder, load_data(args.data)
         self.shape = self.data.channels, self.data.image_size, len(self.data.classes)
         self.train, self.test = tensors(self.data, self.data.train, self.data.val), tensors(self.data, self.data.test)
+        self.times = {text: [] for text in args.rivals}
         tried = {
             (text, flip): self.by_hand(text, flip, args.seeds[0]) for text in args.rivals for flip in (True, False)
         }
         self.rival, self.flip = max(tried, key=tried.get)
-        self.budget = float(f"{args.latency * self.ms(by_hand.convnet(self.rival, *self.shape))[0]:.3g}")
+        self.budget = float(f"{args.latency * min(self.times[self.rival]):.3g}")
         print(f"Rival: {self.rival}, {'with' if self.flip else 'without'} flips. Budget: {self.budget} ms.", flush=True)
         self.outlines = {}
 
@@ -75,7 +76,10 @@ class Contest:
 
     def by_hand(self, text, flip, seed):
         torch.manual_seed(seed)
-        model = by_hand.train(by_hand.convnet(text, *self.shape), *self.train, self.args.rival_epochs, flip)
+        model = by_hand.convnet(text, *self.shape)
+        # Timed again and again, since a slow spell of the machine would hand the search a larger budget.
+        self.times[text] += self.ms(model)
+        self.times[text] += self.ms(by_hand.train(model, *self.train, self.args.rival_epochs, flip))
         return by_hand.accuracy(model, *self.test)
 
     def alone(self, network, name, seed, **settings):
