@@ -25,7 +25,7 @@ def main() -> None:
         colours = ["#2a78d6" if name == "distribute" else "#b5b8bd" for name in names]
         axes.bar_label(axes.barh(names, medians, 0.6, xerr=errors, color=colours), fmt="%.2f", padding=3)
         axes.axvline(1, color="#555", linewidth=0.8, linestyle=":")
-        axes.set(title=title, xlabel="Step time, as a multiple of the step with no communication")
+        axes.set(title=title, xlabel="Step time / time with no communication")
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(x=0.12)
     panels[0].invert_yaxis()
