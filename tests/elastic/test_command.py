@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from zoo.tasks.teacher import Teacher, distillation_loss, with_lessons
 
 import zoo
 from tests.training.jobs import SMALL, Jobs, before_step, rows, summary, train_here, weights, write_shapes
 from zoo.cli import main
 from zoo.data import load_data
 from zoo.models.macs import count_macs
+from zoo.tasks.teacher import Teacher, distillation_loss, with_lessons
 
 SHORT = [*SMALL, "--epochs", 2, "--finetune-epochs", 1, "--arch-every", 2]
 

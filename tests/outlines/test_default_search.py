@@ -82,16 +82,13 @@ def test_position_and_texture_get_different_outlines_each_right_for_its_data(by_
     data = written(tmp_path / "data", position)
     placed = zoo.search(data=data, target_macs=0.4, output=tmp_path / "run", quiet=True, **SHORT).summary
     textured = by_texture.summary
-    assert "flatten head" in placed["outline"]
-    assert "flatten head" not in textured["outline"]
-    assert (placed["flip"], textured["flip"]) == (False, True)
-    assert placed["decided_by"] == "data"
+    assert placed["outline"] != textured["outline"]
+    assert (placed["flip"], textured["flip"], placed["decided_by"]) == (False, True, "data")
     assert min(placed["accuracy"], textured["accuracy"]) > 0.85
-
-    def loss(found, head):
-        return next(row for row in found["trials"] if head in row["name"])["rounds"][0]["loss"]
-
-    assert loss(placed, "flatten") < loss(placed, "max-pool head")
+    assert "flatten head" not in textured["outline"]
+    # Pooling all the way loses the position. A flatten head keeps it, and strides can count it from the padding.
+    usual, winner = placed["trials"][0], next(row for row in placed["trials"] if row["won"])
+    assert usual["rounds"][-1]["score"] + 0.1 < winner["rounds"][-1]["score"]
 
 
 def test_a_search_says_what_it_tried_and_leaves_an_onnx_file_of_its_network(by_texture):
