@@ -10,7 +10,7 @@ import router
 from router import Choice, Gate, Skip, Value
 from router.gate_base import BaseGate, named_gates
 from zoo.errors import InputError
-from zoo.extraction.copying import Copier, unwrapped
+from zoo.extraction.copying import Copier, copy_of, unwrapped
 from zoo.extraction.plain import Constant, plain_block, plain_skip
 from zoo.util.checks import short_repr, suggest
 
@@ -76,6 +76,12 @@ def fix_gates(model: nn.Module, route: Mapping[str, int], copier: Copier | None 
         if isinstance(getattr(module, "skip_gate", None), Constant) and "forward" in vars(module):
             holder.set_submodule(name, plain_block(module))
     return holder["model"]
+
+
+def routed_copy(model: nn.Module, seed: int | None = None) -> Any:
+    """A copy to train. Copying drops the router, so one with gates gets a new one."""
+    twin = copy_of(model)
+    return router.attach(twin, seed) if named_gates(twin) else twin
 
 
 def subnet_of(model: nn.Module, route: Mapping[str, int], seed: int | None = None) -> Any:

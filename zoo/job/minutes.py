@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-import router
-from router.gate_base import named_gates
 from zoo.errors import InputError
-from zoo.extraction.copying import copy_of
+from zoo.extraction.fixing import routed_copy
 from zoo.job.state import Job
 from zoo.settings import flag
 from zoo.supernets import Supernet
@@ -45,8 +43,7 @@ def _seconds_left(job: Job) -> float:
 
 def _step_seconds(context: Context, model: nn.Module) -> float:
     """Collective. The slowest rank's mean time for a training step, taken on a copy."""
-    twin = context.placed(copy_of(model))
-    twin = router.attach(twin, 0) if named_gates(twin) else twin
+    twin = context.placed(routed_copy(model, 0))
     with closing(PhaseTrainer(context, twin, Phase("timing", _WARM + _TIMED, context.settings.lr), 0, None)) as trainer:
 
         def take(steps: range) -> float:

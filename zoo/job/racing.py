@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-import router
 from router.gate_base import named_gates
 from router.handshake import local_models
 from router.tensors import map_tensors
@@ -18,7 +17,7 @@ from zoo.costs.budget import shown
 from zoo.costs.tape import as_positional
 from zoo.errors import InputError, naming
 from zoo.extraction.copying import copy_of
-from zoo.extraction.fixing import subnet_of
+from zoo.extraction.fixing import routed_copy, subnet_of
 from zoo.extraction.recalibration import arguments
 from zoo.job.checking import check_model
 from zoo.job.defaults import with_defaults
@@ -123,7 +122,9 @@ class Racing:
             Entrant(f"{index}: {type(model).__name__}", cost, _CAPACITY * math.log2(max(1, macs * weights)) / 2)
             for index, (model, cost, (macs, weights)) in enumerate(zip(models, costs, sizes, strict=True))
         ]
-        builds: dict[Entrant, Build] = {e: partial(_twin, job, m) for e, m in zip(field, models, strict=True)}
+        builds: dict[Entrant, Build] = {
+            e: partial(routed_copy, m, job.settings.seed) for e, m in zip(field, models, strict=True)
+        }
         builds = {entrant: build for entrant, build in builds.items() if not budget or entrant.cost <= budget.amount}
         if budget and not builds:
             raise InputError(
@@ -158,13 +159,7 @@ class Racing:
         if (index := job.plan["summary"]["winner"]) >= len(job.own.entrants):
             raise InputError(f"this run trains network {index} of a race: resume it with zoo.search and the same list")
         model = job.own.entrants[index]
-        return _twin(job, model) if has_config(model) else subnet_of(model, {}, job.settings.seed)
-
-
-def _twin(job: Job, model: nn.Module) -> nn.Module:
-    """A copy to train. Copying drops the router, which stochastic depth needs."""
-    twin = copy_of(model)
-    return router.attach(twin, job.settings.seed) if named_gates(twin) else twin
+        return routed_copy(model, job.settings.seed) if has_config(model) else subnet_of(model, {}, job.settings.seed)
 
 
 def _example(job: Job) -> Any:
@@ -177,7 +172,7 @@ def _size(job: Job, settings: Settings, index: int, model: nn.Module) -> tuple[f
     with naming(f"network {index}"):
         if any(gate.learns for gate in named_gates(model).values()):
             raise InputError("it has choices to search. Give it alone, or give networks from zoo.extract")
-        check_trainable(job, settings, twin := _twin(job, model).cpu())
+        check_trainable(job, settings, twin := routed_copy(model, job.settings.seed).cpu())
         return price(twin, _example(job)).range()[1], sum(weight.numel() for weight in twin.parameters())
 
 
