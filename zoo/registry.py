@@ -1,55 +1,56 @@
 """The registered names, as plain data. It imports neither torch nor timm, so timm can read it while it loads."""
 
 import fnmatch
-from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-from zoo.models import published
+from zoo.models import own_names, published
+from zoo.models.entry import CIFAR, NETWORK_BUILDER, Entry, fixed
 
 NETWORK = "mbconv_network"  # What a config calls any fixed MBConv network.
-_NETWORK, _CIFAR_RESNET = "zoo.models.network:Network", "zoo.models.cifar_resnet:cifar_resnet"
-CIFAR_MEAN = (0.4914, 0.4822, 0.4465)
-CIFAR_STD = (0.2470, 0.2435, 0.2616)
-_CIFAR = {"num_classes": 10, "input_size": (3, 32, 32), "mean": CIFAR_MEAN, "std": CIFAR_STD, "crop_pct": 1.0}
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A model: its builder as "module:name", that builder's first arguments, and what it adds to `pretrained_cfg`.
-
-    The builder then takes `num_classes`, `in_chans` and its own options by keyword.
-    """
-
-    builder: str
-    args: tuple[Any, ...] = ()
-    cfg: dict[str, Any] = field(default_factory=dict)
-
-
-def fixed(architecture: str, num_classes: int = 1000, input_size: tuple[int, int, int] = (3, 224, 224)) -> Entry:
-    """A fixed MBConv network, from the text form of its architecture."""
-    return Entry(_NETWORK, (architecture,), {"num_classes": num_classes, "input_size": input_size})
-
 
 # What a saved config may name, and lists leave out: a class's `registered_as`. Its `options()` give the keywords.
 FAMILIES = {
-    NETWORK: Entry(_NETWORK),
+    NETWORK: Entry(NETWORK_BUILDER),
     "convnet": Entry("zoo.models.convnet:ConvNet"),
     "convnet_supernet": Entry("zoo.supernets.convnet:convnet_supernet"),
+    **own_names.SAVED_AS,
 }
-REGISTRY = {
-    **{f"sd_resnet{depth}": Entry(_CIFAR_RESNET, (depth,), _CIFAR) for depth in (20, 56, 110, 1202)},
-    **{
-        f"sd_resnet{depth}": Entry("zoo.models.from_timm:imagenet_resnet", (depth,)) for depth in (18, 34, 50, 101, 152)
-    },
-    "proxyless": Entry("zoo.supernets.shared:proxyless"),
-    "proxyless_mobile": fixed(published.MOBILE),
-    "proxyless_mobile_14": fixed(published.MOBILE_14),
-    "proxyless_cpu": fixed(published.CPU),
-    "proxyless_gpu": fixed(published.GPU),
-    "proxyless_fashion": fixed(
-        "stem16s1 k5e6c24s2 zero k5e6c48s2 zero zero k5e6c80s2 k5e6c80s1 head256", 10, (1, 28, 28)
+
+
+class Group(NamedTuple):
+    """A family of models as `zoo list` shows it. `dynamic` says what changes from one forward to the next."""
+
+    title: str
+    dynamic: str
+    entries: dict[str, Entry]
+
+
+GROUPS = [
+    Group(
+        "Stochastic depth",
+        "which residual blocks run, in each training step",
+        {f"sd_resnet{n}": Entry("zoo.models.cifar_resnet:cifar_resnet", (n,), CIFAR) for n in (20, 56, 110, 1202)}
+        | {f"sd_resnet{n}": Entry("zoo.models.from_timm:imagenet_resnet", (n,)) for n in (18, 34, 50, 101, 152)},
     ),
-}
+    Group(
+        "ProxylessNAS supernet",
+        "each layer's kernel size and expansion ratio, or no layer",
+        {"proxyless": Entry("zoo.supernets.shared:proxyless")},
+    ),
+    Group("Slimmable networks", "the width of all layers together", own_names.SLIMMABLE),
+    Group("Trained on Fashion-MNIST", "in the supernet, each stage's width and depth", own_names.FASHION),
+    Group(
+        "ProxylessNAS networks",
+        "nothing; a search found them",
+        {
+            "proxyless_mobile": fixed(published.MOBILE),
+            "proxyless_mobile_14": fixed(published.MOBILE_14),
+            "proxyless_cpu": fixed(published.CPU),
+            "proxyless_gpu": fixed(published.GPU),
+        },
+    ),
+]
+REGISTRY = {name: entry for group in GROUPS for name, entry in group.entries.items()}
 
 
 def list_models(pattern: str = "", pretrained: bool = False) -> list[str]:
@@ -59,4 +60,4 @@ def list_models(pattern: str = "", pretrained: bool = False) -> list[str]:
     """
     pattern = pattern if any(mark in pattern for mark in "*?[") else f"*{pattern}*"
     names = [name for name in REGISTRY if fnmatch.fnmatchcase(name, pattern)]
-    return [name for name in names if name in published.WEIGHTS] if pretrained else names
+    return [name for name in names if name in published.WEIGHTS or name in own_names.PACKAGED] if pretrained else names

@@ -95,7 +95,7 @@ def test_list_prints_sizes_and_weights(capsys):
     assert _run("list", "proxyless") == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert rows[1][:3] == ["proxyless", "3x224x224", "16.03M"]
-    assert rows[2][:7] == ["proxyless_mobile", "3x224x224", "4.08M", "320M", "74.6%", "none", "stated"]
+    assert rows[3][:7] == ["proxyless_mobile", "3x224x224", "4.08M", "320M", "74.6%", "none", "stated"]
     assert _run("list", "sdresnet20") == 2
     assert "did you mean sd_resnet20" in capsys.readouterr().err
 

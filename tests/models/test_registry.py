@@ -10,6 +10,7 @@ import zoo
 from tests.models.helpers import logits, macs, predict, same_weights
 from zoo import registry
 from zoo.models.macs import count_macs
+from zoo.models.own_names import PACKAGED
 
 # Parameters, and the MACs of one image in eval mode. The untrained supernet then takes k3e3 everywhere.
 SIZES = {
@@ -45,7 +46,7 @@ def test_every_model_has_its_parameters():
 
 @pytest.mark.parametrize(
     "name",
-    [name if name in _ONE_OF_EACH else pytest.param(name, marks=pytest.mark.sweep) for name in zoo.list_models()],
+    [name if name in _ONE_OF_EACH else pytest.param(name, marks=pytest.mark.sweep) for name in SIZES],
 )
 def test_every_model_has_its_size_trains_saves_and_copies(name, tmp_path):
     model = timm.create_model(name)
@@ -112,11 +113,11 @@ def test_seed_decides_the_routes():
 
 
 def test_list_models_takes_a_pattern_or_a_word():
-    assert zoo.list_models() == list(SIZES)
+    assert set(zoo.list_models()) >= set(SIZES)
     assert zoo.list_models("sd_resnet1?") == ["sd_resnet18"]
-    assert zoo.list_models("mobile") == ["proxyless_mobile", "proxyless_mobile_14"]
+    assert zoo.list_models("less_mobile") == ["proxyless_mobile", "proxyless_mobile_14"]
     with_weights = [name for name in zoo.list_models() if timm.is_model_pretrained(name)]
-    assert zoo.list_models(pretrained=True) == with_weights and len(with_weights) == 9
+    assert zoo.list_models(pretrained=True) == with_weights and len(set(with_weights) - set(PACKAGED)) == 9
     assert zoo.list_models("sd_resnet?0", pretrained=True) == ["sd_resnet50"]
 
 

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     if args.output and len(args.names) > 1:
         raise InputError("--output holds one model; give one NAME")
     cache = Cache(force=args.force)
-    sources = {name: resolve(name, cache) for name in args.names}
+    sources = {name: resolve(name, cache, pretrained=True) for name in args.names}
     for name, source in sources.items():
         _check(name, source, args)
     for name, source in sources.items():

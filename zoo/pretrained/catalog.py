@@ -2,9 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from zoo.models.own_names import PACKAGED
 from zoo.models.published import IMAGENET_MEAN, IMAGENET_STD, PROXYLESS_FILES, WEIGHTS
+from zoo.pretrained.config import WEIGHTS_NAME
 from zoo.pretrained.remote import HubFile, WebFile
 from zoo.registry import REGISTRY
 
@@ -49,6 +52,11 @@ def _published(name: str, top1: float, source: str) -> Published:
 PUBLISHED = {name: _published(name, *facts) for name, facts in WEIGHTS.items()}
 
 
+def packaged_folder(name: str) -> Path:
+    """The saved model of a name in `PACKAGED`."""
+    return Path(__file__).with_name("packaged") / name
+
+
 def own_cfg(name: str) -> dict[str, Any]:
     """What a registered name adds to the `pretrained_cfg` that its builder gives."""
     return REGISTRY[name].cfg | (PUBLISHED[name].cfg() if name in PUBLISHED else {})
@@ -56,7 +64,8 @@ def own_cfg(name: str) -> dict[str, Any]:
 
 def default_cfg(name: str) -> dict[str, Any]:
     """For timm's registry, which wants it before any model is built."""
-    return {"input_size": (3, 224, 224), "interpolation": "bilinear", "num_classes": 1000} | own_cfg(name)
+    file = {"file": str(packaged_folder(name) / WEIGHTS_NAME)} if name in PACKAGED else {}
+    return {"input_size": (3, 224, 224), "interpolation": "bilinear", "num_classes": 1000} | own_cfg(name) | file
 
 
 def imagenet_labels(name: str, num_classes: int) -> list[str] | None:

@@ -13,10 +13,11 @@ import timm
 
 from zoo.errors import InputError, naming
 from zoo.models import from_timm
+from zoo.models.own_names import PACKAGED
 from zoo.models.space import SPACES
 from zoo.pretrained import authors
 from zoo.pretrained.build import builder_of, keywords
-from zoo.pretrained.catalog import PUBLISHED
+from zoo.pretrained.catalog import PUBLISHED, packaged_folder
 from zoo.pretrained.config import CONFIG_NAME, Config, parse_config
 from zoo.pretrained.remote import HUB_PREFIXES, Cache, EitherFile, HubFile, WebFile
 from zoo.pretrained.weights import State, read_weights
@@ -172,17 +173,22 @@ def _unknown(name: str) -> InputError:
     return InputError(f"there is no model, folder or file {short_repr(name)}{hint}; `zoo list` prints the models")
 
 
-def resolve(name: str | os.PathLike[str], cache: Cache) -> Source:
-    """What `name` stands for. A registered name wins over a folder, which `./NAME` or a `Path` reaches."""
+def resolve(name: str | os.PathLike[str], cache: Cache, pretrained: bool = False) -> Source:
+    """What `name` stands for. A registered name wins over a folder, which `./NAME` or a `Path` reaches.
+
+    With `pretrained`, a name whose weights come with the package stands for that saved model.
+    """
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"a model's name must be a string or a path, not {short_repr(name)}")
     if isinstance(name, str) and name.startswith("local-dir:"):  # As timm names a folder.
         name = Path(name.partition(":")[2])
     if isinstance(name, str):
+        if pretrained and name in PACKAGED:
+            return resolve(packaged_folder(name), cache)
         if name in REGISTRY:
             return Source(name, name, weights=PUBLISHED[name].file if name in PUBLISHED else None)
         if name.startswith(TIMM_PREFIX) and (bare := name.removeprefix(TIMM_PREFIX)) in REGISTRY:
-            return resolve(bare, cache)
+            return resolve(bare, cache, pretrained)
         if name.startswith(TIMM_PREFIX) and from_timm.is_timm_name(bare):
             return Source(name, bare)
         if not is_remote(name) and not (name and os.path.exists(os.path.expanduser(name))):
