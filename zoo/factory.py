@@ -85,7 +85,7 @@ def create_model(
             "Give the model that held the gates: zoo.create_model(folder, model=yours)"
         )
     is_family = isinstance(name, str) and name in FAMILIES.keys() - {NETWORK} and not os.path.exists(name)
-    source = Source(str(name), str(name)) if is_family else resolve(name, cache)
+    source = Source(str(name), str(name)) if is_family else resolve(name, cache, pretrained is True)
     location = _choose_weights(source, pretrained, weights, scratch)
     options = source.options | {key: value for key, value in options.items() if value is not None}
     if source.is_timm:

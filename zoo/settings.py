@@ -73,9 +73,12 @@ class Settings:
     weights: Name | None = _model(None, "start from this weights file", metavar="FILE", rare=True)
     scratch: bool = _model(False, "retrain a saved model from fresh weights")
     teacher: Name | None = _model(None, "also learn from this trained model's predictions", metavar="MODEL")
-    distill: Number = _model(0.5, "the teacher's share of the loss", (0, 1), rare=True)
+    distill: Number = _model(0.5, "the teacher's share of the loss, also in place", (0, 1), rare=True)
     drop_rate: Number | None = _model(None, "how often stochastic depth drops the last block", _SHARE)
     dropout: Number | None = _model(None, "dropout before the classifier", _SHARE, rare=True)
+    early_exits: Whole | None = _model(None, "add so many exits, at which confident images leave early", (0, 8))
+    exit_loss: Number | None = _model(None, "points of accuracy that early exits may cost [0.5]", (0, 100), rare=True)
+    exit_ms: Number | None = _model(None, "or the mean latency that they must reach", _POSITIVE, rare=True)
 
     data: Name | None = _data(
         None,
@@ -111,6 +114,9 @@ class Settings:
     batch_size: Whole = _train(128, "images in one optimizer step, over all ranks", _COUNT)
     accumulate: Whole = _train(1, "micro-batches that each batch is split into", _COUNT)
     route_per_micro_batch: bool = _train(False, "draw a route for each micro-batch, not each step", rare=True)
+    routes: Literal["one", "sandwich", "shrinking"] = _train(
+        "one", "the routes of a step: one, the sandwich rule, or progressive shrinking [by model]", rare=True
+    )
     optimizer: Name = _train("adamw", "conv-muon, or any of timm's [conv-muon for a ConvNet from scratch; else adamw]")
     lr: Number = _train(None, "the peak learning rate [by optimizer and model]", _POSITIVE)
     momentum: Number = _train(0.9, "for optimizers that have one", _SHARE, rare=True)
@@ -220,4 +226,6 @@ def check(given: Mapping[Any, Any], as_flags: bool = False) -> dict[str, Any]:
         raise InputError(re.sub(r"^\w+", lambda name: flag(name[0]) if as_flags else name[0], str(error))) from None
     if {"target_ms", "target_macs"} <= settings.given:
         raise InputError("give one budget: --target-ms or --target-macs")
+    if {"exit_loss", "exit_ms"} <= settings.given:
+        raise InputError("give one aim for the exits: --exit-loss or --exit-ms")
     return {name: getattr(settings, name) for name in values if name in settings.given}

@@ -29,6 +29,10 @@ def _add_settings(parser: ArgumentParser, everything: bool) -> None:
             add(flag(name), help=text, metavar=details(field).get("metavar", metavar), nargs=many)
 
 
+def _add_width(parser: Any) -> None:
+    parser.add_argument("--width", type=float, metavar="X", help="one width of a slimmable network, such as 0.5")
+
+
 class _HelpAll(argparse.Action):
     def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
         full = ArgumentParser(parser.prog, parser.usage, formatter_class=parser.formatter_class)
@@ -49,7 +53,7 @@ def _train(parser: ArgumentParser) -> None:
 def _profile(parser: ArgumentParser) -> None:
     """Measures a search space's latency table, or writes a CSV template to fill in from another device."""
     add = parser.add_argument_group("what to time").add_argument
-    add("--model", default="proxyless", choices=["proxyless"], help="the supernet")
+    add("--model", default="proxyless", metavar="NAME", help="proxyless, or a Once-for-All supernet [proxyless]")
     add("--space", help=f"a name, a file or JSON text (default: small up to {SMALL_IMAGES} px, else imagenet)")
     add("--data", help="take the image size, channels and classes from this data, as `zoo train` does")
     add("--image-size", type=int, metavar="PX", help="default: the data's, else the space's")
@@ -70,10 +74,12 @@ def _profile(parser: ArgumentParser) -> None:
 def _export(parser: ArgumentParser) -> None:
     """Takes networks for any budgets from a finished search, or writes a model as ONNX or for torch.export."""
     parser.usage = "%(prog)s RUN [--target-ms X ...] [flags]\n       %(prog)s MODEL [--onnx] [--int8] [--torch-export]"
-    parser.add_argument("source", metavar="RUN or MODEL", help="a run's folder, a saved model or a name")
+    parser.add_argument(
+        "source", metavar="RUN or MODEL", help="a run's folder, a saved model, or a model's or supernet's name"
+    )
     parser.add_argument("--onnx", action="store_true", help="write ONNX files, with their labels and preprocessing")
     parser.add_argument("--int8", action="store_true", help="write model.int8.onnx, if it loses at most two points")
-    parser.add_argument("--data", metavar="SOURCE", help="for --int8 and for a search [the run's own]")
+    parser.add_argument("--data", metavar="SOURCE", help="for --int8, a search or thresholds [the run's own]")
     parser.add_argument("--skip-corrupt", action="store_true", help="with --int8, skip unreadable images")
     parser.add_argument("--torch-export", action="store_true", help="write .pt2 files, for torch.export.load")
     parser.add_argument("--force", action="store_true", help="replace what exists, and write int8 whatever it loses")
@@ -85,6 +91,15 @@ def _export(parser: ArgumentParser) -> None:
     model = parser.add_argument_group("for a model")
     model.add_argument("--pretrained", action="store_true", help="a name's published weights")
     model.add_argument("--output", metavar="FOLDER", help="where the files go [beside a saved model, else here]")
+    _add_width(model)
+    exits = parser.add_argument_group("for a model with early exits")
+    aims = exits.add_mutually_exclusive_group()
+    for name, text in (
+        ("--exit-loss", "set thresholds to lose at most so many points"),
+        ("--exit-ms", "or for these mean latencies"),
+    ):
+        aims.add_argument(name, nargs="+", action="extend", metavar="X", help=text)
+    exits.add_argument("--runtime", choices=("torch", "onnxruntime"), help="what to time in [onnxruntime on the CPU]")
 
 
 def _evaluate(parser: ArgumentParser) -> None:
@@ -98,6 +113,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     parser.add_argument("--split", choices=("test", "val", "train", "all"), help="[test, else val, else all]")
     parser.add_argument("--seed", metavar="N", help="hold val out as training with this seed did [the run's own]")
     parser.add_argument("--pretrained", action="store_true", help="a name's published weights")
+    _add_width(parser)
     parser.add_argument("--skip-corrupt", action="store_true", help="skip and list unreadable images")
     parser.add_argument("--batch-size", metavar="N", help="images at a time [the run's, or 64]")
     parser.add_argument("--device", metavar="NAME", help="auto, cpu or cuda [auto]")
@@ -111,6 +127,7 @@ def _predict(parser: ArgumentParser) -> None:
     parser.add_argument("images", metavar="IMAGE_OR_FOLDER", nargs="+", help="folders are read at any depth")
     parser.add_argument("--top", metavar="K", type=int, default=3, help="labels for each image [3]")
     parser.add_argument("--pretrained", action="store_true", help="a name's published weights")
+    _add_width(parser)
     parser.add_argument("--batch-size", metavar="N", default=64, help="images at a time [%(default)s]")
     parser.add_argument("--device", metavar="NAME", default="auto", help="auto, cpu or cuda [auto]")
     forms = parser.add_mutually_exclusive_group()

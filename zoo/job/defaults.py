@@ -24,9 +24,9 @@ _ENOUGH = 60  # Comparisons. A search that would get fewer compares more often.
 
 
 def _estimator(settings: Settings) -> str:
-    """The gates' gradient, where a flag that only it reads is given."""
+    """The gates' gradient, where a flag that only it reads is given. Progressive shrinking needs one long phase."""
     tuned = settings.latency_loss not in (None, "budget") or (settings.arch_lr, settings.latency_weight) != (None, None)
-    return settings.estimator or ("full" if tuned else "compare")
+    return settings.estimator or ("full" if tuned else "evolution" if settings.routes == "shrinking" else "compare")
 
 
 def shares_weights(settings: Settings) -> bool:

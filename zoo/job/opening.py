@@ -49,7 +49,7 @@ def open_run(world: World, console: Console, own: Own, flags: dict[str, Any], st
 
 
 def _origin(settings: Settings, console: Console) -> Origin:
-    source, model = resolve(settings.model, Cache(None)), settings.model
+    source, model = resolve(settings.model, Cache(None), settings.pretrained), settings.model
     stored, given = source.config, settings.given_in("search")
     trained = settings.pretrained or settings.weights is not None or (stored is not None and not settings.scratch)
     asks = [name for name in given if name in _ASK_FOR_A_SEARCH]

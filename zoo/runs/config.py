@@ -40,7 +40,8 @@ _INHERITED = {"data", "seed", "skip_corrupt", "flip", "shift"}  # By a run that 
 _LEARNING_RATES = ("lr", "search_lr", "finetune_lr")
 # The defaults that a run derives from each setting. A new run chooses them again if a flag changes that setting.
 _FOLLOWERS = {
-    **dict.fromkeys(("lr", "model", "pretrained", "weights", "scratch"), _LEARNING_RATES),
+    **dict.fromkeys(("lr", "pretrained", "weights", "scratch"), _LEARNING_RATES),
+    "model": (*_LEARNING_RATES, "routes"),
     "optimizer": (*_LEARNING_RATES, "weight_decay", "momentum", "schedule", "keep"),
     "epochs": ("warmup_epochs", "arch_lr", "arch_every"),
     "estimator": ("warmup_epochs", "arch_lr", "arch_every", "sharpen", "share_weights", "keep", "prior"),

@@ -18,6 +18,8 @@ from zoo.data.division import Past
 from zoo.data.identity import content_digest
 from zoo.data.load import open_divided
 from zoo.errors import InputError, naming
+from zoo.models.own_names import PACKAGED
+from zoo.pretrained.catalog import packaged_folder
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.pretrained.sources import read_config
 from zoo.registry import REGISTRY
@@ -87,6 +89,8 @@ def _beside(place: Path, name: str) -> tuple[Path | None, Path | None]:
     folder = Path(os.path.abspath(place if place.is_dir() else place.parent))
     run = folder.parent if folder.name == CHECKPOINTS and is_run(folder.parent) else run_around(folder)
     paths = [folder / name, run / MODEL / name] if run else [folder / name]
+    if folder.name in PACKAGED and folder == packaged_folder(folder.name):  # They share one record.
+        paths.append(folder.parent / name)
     return next(filter(Path.is_file, paths), None), run
 
 
@@ -103,6 +107,8 @@ def of_weights(place: Path, data: str | None, warn: Warn) -> np.ndarray | None:
 
 def _start_of(settings: Settings) -> Path | None:
     """Where on this disk the weights lie that a run starts from."""
+    if settings.pretrained and not settings.weights and (own := settings.model.removeprefix("timm/")) in PACKAGED:
+        return packaged_folder(own)
     name = settings.weights or (None if settings.scratch or settings.model in REGISTRY else settings.model)
     path = os.path.expanduser((name or "").removeprefix("local-dir:"))
     return Path(path) if os.path.exists(path) else None
