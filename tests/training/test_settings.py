@@ -80,6 +80,13 @@ SHRUNK = {
     "proxyless-imagenet-search": [*SEARCH, "--target-macs", 0.02, "--warmup-epochs", 1, "--finetune-epochs", 0],
     "proxyless-imagenet-retrain": [*SMALL, "--epochs", 0.2],
     "stochastic-depth-cifar": [*SMALL, "--epochs", 0.2],
+    "slimmable-cifar": [*SMALL, "--epochs", 0.1],
+    "slimmable-imagenet": [*SMALL, "--epochs", 0.1],
+    "early-exits-cifar": [*SMALL, "--epochs", 0.2],
+    "once-for-all-imagenet": [
+        *(*SMALL, "--epochs", 0.1, "--lr-warmup-epochs", 0, "--finetune-epochs", 0),
+        *("--target-macs", 6, "--population", 2, "--generations", 1),
+    ],
 }
 
 
