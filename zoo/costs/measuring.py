@@ -1,6 +1,6 @@
 """Times whole networks, and any other modules."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -97,14 +97,22 @@ def measure_modules(
     They run in turn for `seconds` in all, or for up to ten times as long if that gives each fewer than 30 turns.
     """
     setup, seconds = setup or Setup(), check_number("seconds", seconds, 0, MAX_SECONDS)
+    for index, pair in enumerate(modules):
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], nn.Module):
+            raise InputError(f"item {index} must be a module and its example arguments, not {short_repr(pair)}")
+    return measure_in_place(((copy_of(module), args) for module, args in modules), setup, seconds)
+
+
+def measure_in_place(
+    modules: Iterable[tuple[nn.Module, Tensor | Sequence[Any]]], setup: Setup, seconds: float
+) -> list[float]:
+    """As `measure_modules`, but takes the modules over: copying a small network takes longer than timing it."""
     chains: list[Chain] = []
     with private_randomness(usable_device(setup)):
-        for index, pair in enumerate(modules):
-            if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], nn.Module):
-                raise InputError(f"item {index} must be a module and its example arguments, not {short_repr(pair)}")
-            args = (pair[1],) if isinstance(pair[1], Tensor) else tuple(pair[1])
+        for index, (module, given) in enumerate(modules):
+            args = (given,) if isinstance(given, Tensor) else tuple(given)
             args = tuple(arg.float() if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
-            chains.append((inputs_for(args, setup), [(index, step_for(copy_of(pair[0]).float(), args, setup))]))
+            chains.append((inputs_for(args, setup), [(index, step_for(module.float(), args, setup))]))
         results = summarise(interleave(lambda _: chains, setup, seconds)) if chains else {}
     return [results[index].ms for index in range(len(chains))]
 

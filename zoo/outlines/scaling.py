@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from zoo.costs import Setup, Unit, measure_modules
-from zoo.costs.measuring import random_batch
+from zoo.costs import Setup, Unit
+from zoo.costs.measuring import measure_in_place, random_batch
 from zoo.models.convnet import ConvNet, Layout
 from zoo.outlines.outline import Outline
 
@@ -46,7 +46,7 @@ class Scaler:
             batch = random_batch(self.setup.batch_size, (self.channels, self.side, self.side))
             # A shared machine's speed changes between these calls, so each is timed beside one yardstick.
             timed = [Outline.usual(self.side).layout(self.side, _YARDSTICK), *new]
-            unit, *times = measure_modules([(self.network(net), batch) for net in timed], self.setup, seconds=_SECONDS)
+            unit, *times = measure_in_place(((self.network(net), batch) for net in timed), self.setup, _SECONDS)
             self._known |= {layout: ms / unit for layout, ms in zip(new, times, strict=True)}
             self._yardstick = min(self._yardstick, unit)
         return [self._known[layout] * self._yardstick for layout in layouts]
