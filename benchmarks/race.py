@@ -45,7 +45,8 @@ def main(argv=None):
         start = time.process_time()
         raced = search(networks, "race").summary
         middle = time.process_time()
-        truth = [search([net], str(at), flip=raced["flip"]).summary["accuracy"] for at, net in enumerate(networks)]
+        found = {name: raced[name] for name in ("flip", "turn")}
+        truth = [search([net], str(at), **found).summary["accuracy"] for at, net in enumerate(networks)]
     largest = max(range(len(networks)), key=lambda at: sum(weight.numel() for weight in networks[at].parameters()))
     for title, at in {
         "The race's pick": raced["winner"],

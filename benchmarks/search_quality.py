@@ -8,8 +8,8 @@ DATA is as for --data, or a name from benchmarks/generated.py. Each rival is tra
 without flips, and the one with the best test accuracy sets the budget. The contenders:
 
 adamw    That rival, as it was trained.
-recipe   The same network under our recipe, from zoo.search([network]).
 search   The command, with no flag but the data, the budget and the seed.
+recipe   The rival under our recipe, from zoo.search([network]).
 outline  The outline that the search chose, trained alone: what the search would give without its second stage.
 """
 
@@ -30,7 +30,7 @@ from benchmarks import by_hand, generated
 from zoo.costs import Setup, measure_modules
 from zoo.data import eval_batches, load_data, to_device
 
-KINDS = ("adamw", "recipe", "search", "outline")
+KINDS = ("adamw", "search", "recipe", "outline")
 RIVALS = ("24p 48p 96p max", "16p 32p 64p flat", "16p 32 32p 64 64p avg")
 
 
@@ -109,10 +109,9 @@ class Contest:
         subprocess.run([sys.executable, "-m", "zoo", "train", *map(str, flags)], check=True, stdout=subprocess.DEVNULL)
         self.outlines[seed] = summary = json.loads((run / "summary.json").read_text())
         ours, theirs = self.ms(zoo.create_model(run / "model"), by_hand.convnet(self.rival, *self.shape))
-        chosen = f"outline {summary['outline_network']}, by the {summary['decided_by']}, flips {summary['flip']}"
-        return summary[
-            "accuracy"
-        ], f"; {summary['architecture']} at {ours / theirs:.2f} of the rival's latency; {chosen}"
+        chosen = ", ".join(f"{key} {summary[key]}" for key in ("outline_network", "decided_by", "flip", "turn"))
+        found = f"; {summary['architecture']} at {ours / theirs:.2f} of the rival's latency; {chosen}"
+        return summary["accuracy"], found
 
     def outline(self, seed):
         (channels, side, classes), summary = self.shape, self.outlines[seed]
@@ -121,7 +120,7 @@ class Contest:
             "convnet", False, classes, channels, layout=summary["outline_network"], image_size=side
         )
         torch.nn.init.zeros_(network.classifier.weight)  # As in the search.
-        return self.alone(network, "outline", seed, flip=summary["flip"])
+        return self.alone(network, "outline", seed, flip=summary["flip"], turn=summary["turn"])
 
 
 def main(argv=None):

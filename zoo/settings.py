@@ -94,6 +94,7 @@ class Settings:
         None, "move small images up to so many pixels, mirroring their edges [4 of 32, with black]", (0, 32), rare=True
     )
     flip: bool | None = _data(None, "flip images at random [all but digits]", rare=True)
+    turn: bool | None = _data(None, "rotate images by quarter turns [where a race finds that safe]", rare=True)
     rand_augment: Name | None = _data(None, "timm's RandAugment, such as rand-m9-mstd0.5", metavar="TEXT", rare=True)
     mixup: Number = _data(0.0, "mixup's alpha", (0, 100), rare=True)
     cutmix: Number = _data(0.0, "CutMix's alpha", (0, 100), rare=True)

@@ -84,6 +84,7 @@ def test_position_and_texture_get_different_outlines_each_right_for_its_data(by_
     textured = by_texture.summary
     assert placed["outline"] != textured["outline"]
     assert (placed["flip"], textured["flip"], placed["decided_by"]) == (False, True, "data")
+    assert (placed["turn"], textured["turn"]) == (False, False)  # A turn makes the one kind of stripes the other.
     assert min(placed["accuracy"], textured["accuracy"]) > 0.85
     assert "flatten head" not in textured["outline"]
     # Pooling all the way loses the position. A flatten head keeps it, and strides can count it from the padding.

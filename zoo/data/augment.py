@@ -1,4 +1,4 @@
-"""Crops, flips and RandAugment, driven by numbers that the caller draws and never by a global generator."""
+"""Crops, flips, turns and RandAugment, driven by numbers that the caller draws and never by a global generator."""
 
 import contextlib
 import functools
@@ -26,12 +26,14 @@ class Augment:
     """`flip=None` leaves it to the data set: digits are not flipped. `rand_augment` is timm's config string.
 
     `shift` is the most pixels that a small image moves, with its edges mirrored. None is `max_shift`, with black.
+    `turn` rotates images by quarter turns.
     """
 
     crop: bool = True
     flip: bool | None = None
     rand_augment: str | None = None
     shift: int | None = None
+    turn: bool = False
 
     def __post_init__(self) -> None:
         if self.rand_augment is not None and not _is_rand_augment(self.rand_augment):

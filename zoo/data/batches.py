@@ -231,11 +231,15 @@ class _Training:
         draws = self._generator("batch", step).random((self.batch_size, 4))[self.share]
         if augment.crop and data.image_size <= SMALL:
             pixels = shift(pixels, draws[:, :2], augment.shift)
+        epoch = step // steps_per_epoch(self.split, self.batch_size)
         if data.flip if augment.flip is None else augment.flip:
             # Each image is flipped in every other epoch (Jordan, 2024), so none is seen one way twice running.
-            epoch = step // steps_per_epoch(self.split, self.batch_size)
             flipped = (self._flipped_first[indices] + epoch) % 2 == 1
             pixels[flipped] = pixels[flipped].take(np.arange(data.image_size)[::-1], axis=2)
+        if augment.turn:  # The skip in every fourth epoch brings each turn together with each flip.
+            turns = (self._turned_first[indices] + epoch + epoch // 4) % 4
+            for count in (1, 2, 3):
+                pixels[turns == count] = np.rot90(pixels[turns == count], count, (1, 2))
         if augment.rand_augment:
             rand_augment(pixels, augment.rand_augment, data.mean, draws[:, 3])
         return _batch(pixels, store.labels[indices], skipped)
@@ -243,6 +247,10 @@ class _Training:
     @functools.cached_property
     def _flipped_first(self) -> np.ndarray:
         return self._generator("flips").integers(2, size=len(self.split.store.labels))
+
+    @functools.cached_property
+    def _turned_first(self) -> np.ndarray:
+        return self._generator("turns").integers(4, size=len(self.split.store.labels))
 
     def _generator(self, purpose: str, *counters: int) -> np.random.Generator:
         return generator(self.seed, f"{self.split.name} {purpose}", *counters)

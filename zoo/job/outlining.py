@@ -78,12 +78,13 @@ class Outlining:
             "outline_network": None if papers else str(choice.layout),
             "decided_by": "data" if papers else choice.decided_by,
             "flip": choice.flip,
+            "turn": choice.turn,
             "trial_unit": SHOWN[scaler.unit][0],
             "trials": choice.tried,
             "sizes": choice.sizes,
         }
         _tell(job, summary, choice, knee=budget is None)
-        chosen |= {"space": "auto", "flip": choice.flip, "runtime": setup and setup.runtime}
+        chosen |= {"space": "auto", "flip": choice.flip, "turn": choice.turn, "runtime": setup and setup.runtime}
         chosen[f"target_{scaler.unit}"] = choice.budget.shown
         chosen = {name: value for name, value in chosen.items() if value is not None}
         plan = {"settings": chosen, "summary": summary, "cost": None if papers else choice.cost}
@@ -166,7 +167,7 @@ def _tell(job: Job, summary: dict[str, Any], choice: Choice, knee: bool) -> None
     elif choice.learnt and summary["decided_by"] == "prior":
         why += ", since the trials could not tell it from the next best"
     job.console.say(f"Outline: {summary['outline']}. Chosen by {why}.")
-    tell_of_data(job, choice.learnt, choice.flip)
+    tell_of_data(job, choice.learnt, choice.flip, choice.turn)
     if knee:
         what = "the knee of the accuracy and latency curve" if choice.sizes else "a usual size"
         job.console.say(f"No budget was given, so it is {choice.budget}: {what}. --target-ms sets another.")

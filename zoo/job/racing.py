@@ -93,13 +93,15 @@ def open_track(job: Job, settings: Settings, typical: nn.Module, cost: float) ->
     return Track(context, images, recipe, job.console.say)
 
 
-def tell_of_data(job: Job, learnt: bool | None, flip: bool | None) -> None:
+def tell_of_data(job: Job, learnt: bool | None, flip: bool | None, turn: bool | None = None) -> None:
     if learnt is False:
         job.console.warn("no trial did better than guessing, so the data has chosen nothing. Check its labels.")
     if flip is not None:
         job.console.say(
             f"Flips are {'on: mirrored images score as well' if flip else 'off: mirrored images score worse'}."
         )
+    if turn:
+        job.console.say("Quarter turns are on: rotated images score as well.")
 
 
 class Racing:
@@ -140,8 +142,9 @@ class Racing:
             winner = (standings := track.halve(builds, counts[1:] if len(builds) > 3 else counts[1:2])).winner()
         decided_by = standings.decided_by() if standings else "prior"
         flip = standings.symmetric() if standings and track.tests_flips else None
+        turn = standings.turnable() if standings else None
         job.console.say(f"Winner: network {winner.name}. Chosen by the {decided_by}.")
-        tell_of_data(job, standings.informed if standings else None, flip)
+        tell_of_data(job, standings.informed if standings else None, flip, turn)
         unit = budget.unit if budget else "macs"
         summary = {
             "winner": field.index(winner),
@@ -149,10 +152,12 @@ class Racing:
             **({f"target_{unit}": budget.shown} if budget else {}),
             "measured_ms" if timed else "predicted_macs": shown(winner.cost, unit),
             "flip": flip,
+            "turn": turn,
             "trial_unit": "ms" if timed else "MMACs",
             "trials": [entrant.row(unit, entrant is winner) for entrant in field],
         }
-        return {"settings": chosen | ({} if flip is None else {"flip": flip}), "summary": summary}
+        found = {name: safe for name, safe in {"flip": flip, "turn": turn}.items() if safe is not None}
+        return {"settings": chosen | found, "summary": summary}
 
     def build(self, job: Job) -> nn.Module:
         """A copy. One of the user's own classes is saved so that `create_model(folder, model=...)` opens it."""

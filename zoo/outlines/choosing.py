@@ -18,7 +18,7 @@ from zoo.outlines.scaling import SCALES, Scaler
 from zoo.outlines.trials import Build, Track
 from zoo.training.world import World
 
-_FINALISTS = 4
+_FINALISTS = 3
 _THINNEST, _MOST_THINNED = 8, 3  # A trial's first stage is this wide, or this many times narrower than the network's.
 # The prior against each change from the usual outline. A flatten head learns first, and so flatters a short trial.
 _CHANGE, _FLAT = 0.02, 0.04
@@ -28,7 +28,7 @@ _KNEE_STEP = 1.8  # Between the widths of the sizes that are tried.
 
 @dataclass
 class Choice:
-    """The network to search inside, and how it was chosen. `flip` is None if no trial could tell."""
+    """The network to search inside, and how it was chosen. `flip` and `turn` are None if no trial could tell."""
 
     outline: Outline
     layout: Layout
@@ -36,6 +36,7 @@ class Choice:
     budget: Budget
     decided_by: str = "prior"
     flip: bool | None = None
+    turn: bool | None = None
     learnt: bool | None = None
     tried: list[dict[str, Any]] = field(default_factory=list)
     sizes: list[dict[str, Any]] = field(default_factory=list)
@@ -128,5 +129,6 @@ class Chooser:
         if standings:
             choice.decided_by, choice.learnt = standings.decided_by(), standings.informed
             choice.flip = standings.symmetric() if self._track.tests_flips else None
+            choice.turn = standings.turnable()
             choice.tried = [entrant.row(budget.unit, entrant is winner) for entrant in self._sized]
         return choice

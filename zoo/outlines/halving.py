@@ -18,6 +18,7 @@ _SEED_NOISE = 0.02  # Of the logarithm of a trial's loss, from its initial weigh
 _SURE = 1.5  # Standard errors by which one entrant must lead another.
 _SURE_OF_IMAGES = 3.0  # The same, for two scores of one trial.
 _MIRROR_TOLERANCE = 0.05  # The share by which mirrored images may raise the loss.
+_TURN_TOLERANCE = 0.1  # The share of its lead over guessing that a trial may lose on turned images.
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Trial:
     """A network's held-out losses after a short training, for each small group of images.
 
     `mirrored` are its losses on the mirrored images, and `guessing` those against other images' targets. `slack`
-    is added to losses before their ratio is taken.
+    is added to losses before their ratio is taken. `turned` are those after a quarter turn, if that was tried.
     """
 
     steps: int
@@ -34,6 +35,7 @@ class Trial:
     mirrored: np.ndarray
     guessing: np.ndarray
     slack: float = 0.0
+    turned: np.ndarray | None = None
 
     @property
     def loss(self) -> float:
@@ -47,13 +49,19 @@ class Trial:
     @property
     def symmetric(self) -> bool:
         """Whether it does as well on mirrored images, which it has never trained on. Flips are then safe."""
-        harm = self.mirrored.mean() - self.loss
-        return bool(
-            harm
-            <= max(
-                _MIRROR_TOLERANCE * abs(self.loss + self.slack), _SURE_OF_IMAGES * _error(self.mirrored - self.losses)
-            )
-        )
+        return self._does_as_well(self.mirrored)
+
+    @property
+    def turnable(self) -> bool:
+        """Whether it does as well after a quarter turn. Most data has an upright, so noise alone must not pass."""
+        if self.turned is None or not self._does_as_well(self.turned):
+            return False
+        harm = self.turned.mean() - self.loss
+        return bool(harm <= _TURN_TOLERANCE * (self.guessing.mean() - self.loss))
+
+    def _does_as_well(self, losses: np.ndarray) -> bool:
+        noise = _SURE_OF_IMAGES * _error(losses - self.losses)
+        return bool(losses.mean() - self.loss <= max(_MIRROR_TOLERANCE * abs(self.loss + self.slack), noise))
 
 
 @dataclass(eq=False)
@@ -89,6 +97,7 @@ class Standings:
         # Where nothing has been learnt, the lowest loss only marks the network that memorises least.
         self.informed = any(entrant.trials[-1].learnt for entrant in finite)
         self.ranking = sorted(finite, key=self.merit, reverse=True)
+        self._best = min((entrant.trials[-1] for entrant in finite), key=lambda trial: trial.loss)
 
     def merit(self, entrant: Entrant) -> float:
         *earlier, last = (-math.log(trial.loss + self._shift) for trial in entrant.trials)
@@ -111,8 +120,11 @@ class Standings:
 
     def symmetric(self) -> bool | None:
         """Whether flips are safe, as the best trial tells. None if it learnt nothing."""
-        best = min((entrant.trials[-1] for entrant in self.ranking), key=lambda trial: trial.loss)
-        return best.symmetric if best.learnt else None
+        return self._best.symmetric if self._best.learnt else None
+
+    def turnable(self) -> bool | None:
+        """Whether quarter turns are safe, as the best trial tells. None if it learnt nothing, or did not try them."""
+        return self._best.turnable if self._best.learnt and self._best.turned is not None else None
 
     def decided_by(self) -> str:
         """Says "data" if the winner beat the favourite, or every rival beyond the noise; otherwise "prior"."""

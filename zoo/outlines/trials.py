@@ -52,6 +52,7 @@ class Track:
         self.steps = [round(min(share * images, most) / context.settings.batch_size) for share, most in ROUNDS]
         # Unless that is settled, trials never see a mirrored image, and can then tell whether flips are safe.
         self.tests_flips = context.settings.flip is None and getattr(context.data, "flip", False)
+        self._tests_turns = self.tests_flips and context.settings.turn is None
 
     @property
     def informs(self) -> bool:
@@ -113,12 +114,15 @@ class Track:
             with context.autocast():
                 outputs = call(model, inputs)
                 mirrored = model(inputs.flip(-1)) if self.tests_flips else outputs
+                turned = model(inputs.rot90(1, (2, 3))) if self._tests_turns else outputs
                 context.task.add_sums(sums, outputs, targets, count)
                 others = map_tensors(lambda target: target.roll(1, 0), targets)
-                for seen, flipped, true, false in split_batch(
-                    (outputs, mirrored, targets, others), max(1, count // max(2, total // _GROUPS))
+                for *views, true, false in split_batch(
+                    (outputs, mirrored, turned, targets, others), max(1, count // max(2, total // _GROUPS))
                 ):
-                    groups.append(torch.stack([loss(seen, true), loss(flipped, true), loss(seen, false)]))
-        losses, mirror, guessing = torch.stack(groups).double().cpu().numpy().T
+                    groups.append(torch.stack([*(loss(view, true) for view in views), loss(views[0], false)]))
+        losses, mirror, turn, guessing = torch.stack(groups).double().cpu().numpy().T
         slack = 0.0 if context.objective.loss else _CONFIDENCE
-        return Trial(steps, Score.of(sums, split).merit, losses, mirror, guessing, slack)
+        return Trial(
+            steps, Score.of(sums, split).merit, losses, mirror, guessing, slack, turn if self._tests_turns else None
+        )

@@ -36,7 +36,7 @@ _FREE = {
     *("checkpoint_activations", "compile", "sync_bn", "lr", "search_lr", "arch_lr", "finetune_lr", "clip_grad"),
     *("keep", "patience", "epochs", "finetune_epochs", "teacher", "distill"),
 }
-_INHERITED = {"data", "seed", "skip_corrupt", "flip", "shift"}  # By a run that trains on from another's model.
+_INHERITED = {"data", "seed", "skip_corrupt", "flip", "turn", "shift"}  # By a run that trains on from a model.
 _LEARNING_RATES = ("lr", "search_lr", "finetune_lr")
 # The defaults that a run derives from each setting. A new run chooses them again if a flag changes that setting.
 _FOLLOWERS = {
@@ -50,7 +50,10 @@ _FOLLOWERS = {
     "runtime": ("target_ms",),
     "minutes": ("epochs", "warmup_epochs", "finetune_epochs", "arch_lr", "arch_every"),
     "patience": ("keep",),
-    "data": ("flip", "shift", "batch_size", "epochs", "warmup_epochs", "finetune_epochs", "arch_every", "target_ms"),
+    "data": (
+        *("flip", "turn", "shift", "batch_size"),
+        *("epochs", "warmup_epochs", "finetune_epochs", "arch_every", "target_ms"),
+    ),
 }
 # The settings that may name a file, each with the names that win over one.
 _PATHS = {"model": REGISTRY, "teacher": REGISTRY, "weights": (), "latency_table": ("macs", "mobile")}

@@ -49,7 +49,8 @@ class Images(Task):
         self, split: Split, seed: int, start: int, plain: bool, **loading: Any
     ) -> Generator[Batch, None, None]:
         settings = self.settings
-        augment = Augment(settings.crop, settings.flip, None if plain else settings.rand_augment, settings.shift)
+        rand = None if plain else settings.rand_augment
+        augment = Augment(settings.crop, settings.flip, rand, settings.shift, bool(settings.turn))
         order: dict[str, Any] = {"batch_size": settings.batch_size, "seed": seed, "start": start}
         return train_batches(self.data, split, augment=augment, balance=settings.balance_classes, **order, **loading)
 
