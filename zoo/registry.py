@@ -1,18 +1,20 @@
 """The registered names, as plain data. It imports neither torch nor timm, so timm can read it while it loads."""
 
 import fnmatch
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from zoo.models import own_names, published
+from zoo.models import own_names, published, published_mcunet, published_ofa
 from zoo.models.entry import CIFAR, NETWORK_BUILDER, Entry, fixed
 
 NETWORK = "mbconv_network"  # What a config calls any fixed MBConv network.
+_ONCE_FOR_ALL = "zoo.supernets.once_for_all:once_for_all"
 
 # What a saved config may name, and lists leave out: a class's `registered_as`. Its `options()` give the keywords.
 FAMILIES = {
     NETWORK: Entry(NETWORK_BUILDER),
     "convnet": Entry("zoo.models.convnet:ConvNet"),
     "convnet_supernet": Entry("zoo.supernets.convnet:convnet_supernet"),
+    "once_for_all": Entry(_ONCE_FOR_ALL),
     **own_names.SAVED_AS,
 }
 
@@ -23,6 +25,15 @@ class Group(NamedTuple):
     title: str
     dynamic: str
     entries: dict[str, Entry]
+
+
+def _imagenet(side: int) -> dict[str, Any]:
+    return {"num_classes": 1000, "input_size": (3, side, side)}
+
+
+def _mcunet(net: published_mcunet.MCUNet) -> Entry:
+    cfg = _imagenet(net.image_size) | {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+    return Entry(NETWORK_BUILDER, (net.architecture,), cfg, {"bn_eps": net.bn_eps, "dropout": net.dropout})
 
 
 GROUPS = [
@@ -37,11 +48,19 @@ GROUPS = [
         "each layer's kernel size and expansion ratio, or no layer",
         {"proxyless": Entry("zoo.supernets.shared:proxyless")},
     ),
+    Group(
+        "Once-for-All supernets",
+        "each block's kernel size and expansion ratio, and each stage's depth",
+        {
+            name: Entry(_ONCE_FOR_ALL, (net.architecture,), options={"bn_eps": net.bn_eps})
+            for name, net in published_ofa.SUPERNETS.items()
+        },
+    ),
     Group("Slimmable networks", "the width of all layers together", own_names.SLIMMABLE),
     Group("Trained on Fashion-MNIST", "in the supernet, each stage's width and depth", own_names.FASHION),
     Group(
         "ProxylessNAS networks",
-        "nothing; a search found them",
+        "nothing",
         {
             "proxyless_mobile": fixed(published.MOBILE),
             "proxyless_mobile_14": fixed(published.MOBILE_14),
@@ -49,8 +68,25 @@ GROUPS = [
             "proxyless_gpu": fixed(published.GPU),
         },
     ),
+    Group("MCUNet networks", "nothing", {name: _mcunet(net) for name, net in published_mcunet.NETWORKS.items()}),
+    Group(
+        "Once-for-All specialised networks",
+        "nothing",
+        # Their architectures are downloaded.
+        {
+            name: Entry(NETWORK_BUILDER, (), _imagenet(net.image_size))
+            for name, net in published_ofa.SPECIALISED.items()
+        },
+    ),
 ]
 REGISTRY = {name: entry for group in GROUPS for name, entry in group.entries.items()}
+_WITH_WEIGHTS = {
+    *published.WEIGHTS,
+    *published_ofa.SUPERNETS,
+    *published_ofa.SPECIALISED,
+    *(name for name, net in published_mcunet.NETWORKS.items() if net.top1),
+    *own_names.PACKAGED,
+}
 
 
 def list_models(pattern: str = "", pretrained: bool = False) -> list[str]:
@@ -60,4 +96,4 @@ def list_models(pattern: str = "", pretrained: bool = False) -> list[str]:
     """
     pattern = pattern if any(mark in pattern for mark in "*?[") else f"*{pattern}*"
     names = [name for name in REGISTRY if fnmatch.fnmatchcase(name, pattern)]
-    return [name for name in names if name in published.WEIGHTS or name in own_names.PACKAGED] if pretrained else names
+    return [name for name in names if name in _WITH_WEIGHTS] if pretrained else names

@@ -22,6 +22,7 @@ from zoo.extraction.copying import unwrapped
 from zoo.factory import create_model
 from zoo.models.network import Network
 from zoo.pretrained import authors
+from zoo.pretrained.authors_keys import to_authors_keys
 from zoo.pretrained.config import CONFIG_NAME, WEIGHTS_NAME, Config, format_config
 from zoo.pretrained.own import ROUTE_NAME, format_own, is_own
 from zoo.pretrained.recipe import describe, pool_of
@@ -179,7 +180,7 @@ def save_proxylessnas(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
         raise InputError(f"the authors' format holds only MBConv blocks, and not the candidate {named!r}")
     if not model.num_classes or pool_of(model) != "avg":
         raise InputError("the authors' format needs a classifier after average pooling; call reset_classifier")
-    state = authors.to_authors_keys(_tensors(model), model.architecture)
+    state = to_authors_keys(_tensors(model), model.architecture)
     # PyTorch loads BatchNorm without its counter, and the authors' key lists have none.
     state = {key: value for key, value in state.items() if not key.endswith(".num_batches_tracked")}
     with _staged(folder, authors.CONFIG_NAME, authors.WEIGHTS_NAMES[0]) as stage:

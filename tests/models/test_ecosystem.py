@@ -12,6 +12,7 @@ from timm.data import resolve_data_config
 
 import zoo
 from tests.models.helpers import logits, same_weights, stir, tiny
+from zoo import registry
 from zoo.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -91,11 +92,30 @@ def test_importing_starts_nothing_and_downloads_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_list_prints_sizes_and_weights(capsys):
-    assert _run("list", "proxyless") == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert rows[1][:3] == ["proxyless", "3x224x224", "16.03M"]
-    assert rows[3][:7] == ["proxyless_mobile", "3x224x224", "4.08M", "320M", "74.6%", "none", "stated"]
+def test_list_groups_the_names_and_prints_what_is_dynamic_their_sizes_and_their_weights(capsys, cache, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.delitem(registry.REGISTRY, "sd_resnet1202")  # As slow as all the others.
+    assert _run("list") == 0
+    groups = {}
+    for paragraph in capsys.readouterr().out.split("\n\n")[1:-1]:
+        heading, *lines = paragraph.splitlines()
+        groups[heading] = {line.split()[0]: " ".join(line.split()[1:]) for line in lines}
+    assert groups.popitem()[0].startswith("Early exits. Dynamic: the layer at which each image leaves")
+    rows = {name: row for group in groups.values() for name, row in group.items()}
+    assert list(rows) == zoo.list_models()
+    assert [name for name, row in rows.items() if not row.endswith("none")] == zoo.list_models(pretrained=True)
+    (heading,) = (heading for heading, group in groups.items() if "ofa_mbv3_w10" in group)
+    assert heading.startswith("Once-for-All supernets. Dynamic: each block's kernel size")
+    assert rows["ofa_mbv3_w10"].startswith("3x224x224 7.68M 121M-566M - none stated https:")
+    assert rows["proxyless_mobile"].startswith("3x224x224 4.08M 320M 74.6% none stated")
+    assert rows["ofa_note10_64ms"].startswith("3x260x260 - - 80.2%")
+    assert rows["sd_resnet20"] == "3x32x32 0.27M 41M - - none"
+
+
+def test_list_takes_a_pattern(capsys):
+    assert _run("list", "mcunet_in?") == 0
+    printed = capsys.readouterr().out
+    assert printed.count("Dynamic:") == 1 and printed.count("mcunet_in") == 5
     assert _run("list", "sdresnet20") == 2
     assert "did you mean sd_resnet20" in capsys.readouterr().err
 

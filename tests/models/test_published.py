@@ -14,6 +14,7 @@ import torch
 import zoo
 from tests.models.helpers import cached_files, edit, macs, predict, same_weights, stir, tiny
 from zoo.models.network import Network
+from zoo.models.published import WEIGHTS
 from zoo.pretrained.catalog import PUBLISHED
 from zoo.pretrained.remote import WebFile
 
@@ -61,7 +62,7 @@ def test_pinned_commit_hashes_and_accuracies_are_the_recorded_ones():
         assert file.url == f"https://raw.githubusercontent.com/han-cai/files/{commit}/proxylessnas/{name}.pth"
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", WEIGHTS)
 def test_published_weights_state_their_input_source_licence_and_accuracy(name):
     cfg = timm.get_pretrained_cfg(name)
     assert (cfg.input_size, cfg.mean, cfg.std) == ((3, 224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

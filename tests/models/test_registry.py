@@ -117,7 +117,7 @@ def test_list_models_takes_a_pattern_or_a_word():
     assert zoo.list_models("sd_resnet1?") == ["sd_resnet18"]
     assert zoo.list_models("less_mobile") == ["proxyless_mobile", "proxyless_mobile_14"]
     with_weights = [name for name in zoo.list_models() if timm.is_model_pretrained(name)]
-    assert zoo.list_models(pretrained=True) == with_weights and len(set(with_weights) - set(PACKAGED)) == 9
+    assert zoo.list_models(pretrained=True) == with_weights and len(set(with_weights) - set(PACKAGED)) == 69
     assert zoo.list_models("sd_resnet?0", pretrained=True) == ["sd_resnet50"]
 
 

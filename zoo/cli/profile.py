@@ -12,8 +12,10 @@ from zoo.costs.setups import batch_for
 from zoo.costs.sheet import write_template
 from zoo.data import load_data
 from zoo.errors import InputError
+from zoo.factory import create_model
 from zoo.models.space import SMALL_IMAGES, open_space
-from zoo.supernets.proxyless import CALIBRATION_NETWORKS
+from zoo.pretrained.build import build
+from zoo.supernets.layered import CALIBRATION_NETWORKS, Layered
 from zoo.supernets.shared import SharedProxyless
 from zoo.util.checks import MAX_IMAGE_SIZE, channel_count, check_int, class_count
 from zoo.util.console import say
@@ -23,15 +25,32 @@ NOISY_SPREAD = 0.25
 POOR_FIT = 0.05
 
 
-def _supernet(args: argparse.Namespace) -> SharedProxyless:
+def _named(args: argparse.Namespace) -> Layered:
+    """A supernet that has a space of its own."""
+    if not isinstance(model := create_model(args.model), Layered):
+        raise InputError(
+            f"--model must be proxyless or a Once-for-All supernet, whose layers can be timed apart; not {args.model}"
+        )
+    if args.space:
+        raise InputError(f"--space is for proxyless: {args.model}'s own blocks are its space")
+    return model
+
+
+def _supernet(args: argparse.Namespace) -> Layered:
+    named = None if args.model == "proxyless" else _named(args)
     space = open_space(args.space) if args.space else None
     size, channels, classes = (space or open_space("imagenet")).image_size, 3, 1000
+    if named:
+        size, channels, classes = named.image_size, named.in_chans, named.num_classes
     if args.data is not None:
         data = load_data(args.data, image_size=args.image_size)
         size, channels, classes = data.image_size, data.channels, len(data.classes)
     size = check_int("--image-size", size if args.image_size is None else args.image_size, 1, MAX_IMAGE_SIZE)
     channels = channel_count(channels if args.in_chans is None else args.in_chans)
     classes = class_count(classes if args.num_classes is None else args.num_classes)
+    if named:
+        options = named.options() | {"image_size": size}
+        return build(named.registered_as, classes, channels, options, None, None)
     return SharedProxyless(
         space or open_space("small" if size <= SMALL_IMAGES else "imagenet"), size, classes, channels
     )

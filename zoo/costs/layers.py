@@ -6,17 +6,18 @@ A name is also a file name, and stays text in a spreadsheet.
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, replace
-from typing import Annotated
+from typing import Annotated, get_args
 
 from zoo.costs.setups import Setup
 from zoo.costs.table import CostTable
 from zoo.errors import InputError
+from zoo.models.architecture import Activation
 from zoo.models.layers import Layer
 from zoo.util.schema import Float, within
 
 _KEY = re.compile(
-    r"(stem|head)-\d+x\d+x\d+-k\d+c\d+s\d+|block-\d+x\d+x\d+-(k\d+e\d+(\.\d+)?|[\w-]+_)c\d+s\d+(m\d+)?n?"
-    r"|classifier-\d+x\d+x\d+-c\d+",
+    r"(stem|head)-\d+x\d+x\d+-k\d+c\d+s\d+|classifier-\d+x\d+x\d+-c\d+"
+    r"|block-\d+x\d+x\d+-(k\d+e\d+(\.\d+)?|[\w-]+_)c\d+s\d+(m\d+)?n?" + f"(-({'|'.join(get_args(Activation))}))?(-se)?",
     re.ASCII,
 )
 Ms = Annotated[Float, within(0, 1e9)]
@@ -66,4 +67,4 @@ def _missing(table: CostTable, layer: Layer, flags: str) -> InputError:
         usual = asdict(Setup()) | {"batch_size": 1 if table.setup.device == "cpu" else None}
         changed = {key: value for key, value in asdict(table.setup).items() if value != usual[key]}
         flags += "".join(f" --{key.replace('_', '-')} {value}" for key, value in changed.items())
-    return InputError(f"{problem} Measure one for this space with: zoo profile --model proxyless {flags}")
+    return InputError(f"{problem} Measure one for this space with: zoo profile {flags}")

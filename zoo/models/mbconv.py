@@ -71,7 +71,7 @@ class Mix(nn.Module):
         self.conv, self.act = nn.Conv2d(in_width, width, 1, bias=False), _ACTIVATIONS[act]()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.act(self.conv(x) if x.dim() == 4 else self.conv(x[:, :, None, None]).flatten(1))
+        return self.act(self.conv(x) if x.dim() == 4 else self.conv(x.reshape(-1, x.shape[1], 1, 1)).flatten(1))
 
 
 def build_block(in_width: int, block: Block) -> nn.Module:

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-PROXYLESS_FILES = (
-    "https://raw.githubusercontent.com/han-cai/files/a7c9bcd525e17404968bc55aa43772bf7e51909e/proxylessnas"
-)
+AUTHORS_FILES = "https://raw.githubusercontent.com/han-cai/files/a7c9bcd525e17404968bc55aa43772bf7e51909e"
+PROXYLESS_FILES = f"{AUTHORS_FILES}/proxylessnas"
 
 MOBILE = """
     stem32s2 k3e1c16
@@ -45,7 +44,7 @@ GPU = """
     k7e6c432 head1728
 """
 
-# For each name that has weights: the publisher's top-1 accuracy, and timm's repository or the authors' file's git hash.
+# The publisher's top-1 accuracy, and timm's repository or the git hash of the authors' file.
 WEIGHTS = {
     "sd_resnet18": (71.49, "timm/resnet18.a1_in1k"),
     "sd_resnet34": (76.42, "timm/resnet34.a1_in1k"),

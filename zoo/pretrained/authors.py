@@ -1,4 +1,4 @@
-"""The ProxylessNAS authors' `net.config` and their state-dict keys, in both directions.
+"""The ProxylessNAS authors' `net.config`, in both directions.
 
 MCUNet and Once-for-All extend that format. A layer's unknown field is refused, as it may change the network.
 """
@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool, model_validator
-from torch import Tensor
 
 from zoo.errors import InputError
 from zoo.models.architecture import MAX_BLOCKS, Architecture, Block, Expansion, Kernel, MidWidth, Stride, Width
@@ -24,8 +23,6 @@ CONFIG_NAME = "net.config"
 WEIGHTS_NAMES = ("net.pth", "init")  # The authors' search writes the second.
 
 RUN_CONFIG_NAME = "run.config"  # Once-for-All states the resolution here.
-_PARTS = {"expand": "inverted_bottleneck", "depthwise": "depth_conv", "project": "point_linear"}
-_SE_PARTS = {"depthwise.se.fc1": "depth_conv.se.fc.reduce", "depthwise.se.fc2": "depth_conv.se.fc.expand"}
 _REMARK = re.compile(r"[_#/].*|(note|comment|description|remark)s?", re.IGNORECASE)
 _Act = Literal["relu6", "relu", "h_swish", "h_sigmoid", "sigmoid", "tanh"]
 
@@ -240,32 +237,3 @@ def authors_config(model: Network) -> dict[str, Any]:
             in_features=model.head_hidden_size, out_features=model.num_classes, dropout_rate=model.dropout.p
         ),
     ).model_dump(exclude={"resolution"} if net.mix else {"resolution", "final_expand_layer"})
-
-
-def _prefixes(architecture: Architecture) -> dict[str, str]:
-    """Our key prefixes, and the authors' for the same layers."""
-    places = [place for place, block in enumerate(architecture.places()) if block]
-    ends = {"head.": "final_expand_layer.", "mix.": "feature_mix_layer."} if architecture.mix else {}
-    fixed = {"stem.": "first_conv.", "head.": "feature_mix_layer.", "classifier.": "classifier.linear."} | ends
-    return fixed | {
-        f"blocks.{index}.{ours}.": f"blocks.{place}.mobile_inverted_conv.{theirs}."
-        for index, place in enumerate(places)
-        for ours, theirs in (_SE_PARTS | _PARTS).items()  # The longer prefixes first.
-    }
-
-
-def _rename(state: dict[str, Tensor], prefixes: dict[str, str]) -> dict[str, Tensor]:
-    pattern = re.compile("^(" + "|".join(map(re.escape, prefixes)) + ")")
-    return {pattern.sub(lambda match: prefixes[match[0]], key): value for key, value in state.items()}
-
-
-def to_authors_keys(state: dict[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
-    return _rename(state, _prefixes(architecture))
-
-
-def from_authors_keys(state: dict[str, Tensor], model: object) -> dict[str, Tensor]:
-    """A state dict of the authors' with our keys. Any other comes back as it is."""
-    if not isinstance(model, Network) or not any(key.startswith(("first_conv.", "feature_mix_")) for key in state):
-        return state
-    state = {re.sub(r"^(blocks\.\d+)\.conv\.", r"\1.mobile_inverted_conv.", key): x for key, x in state.items()}
-    return _rename(state, {theirs: ours for ours, theirs in _prefixes(model.architecture).items()})

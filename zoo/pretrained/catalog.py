@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from zoo.models import published_mcunet
 from zoo.models.own_names import PACKAGED
-from zoo.models.published import IMAGENET_MEAN, IMAGENET_STD, PROXYLESS_FILES, WEIGHTS
+from zoo.models.published import AUTHORS_FILES, IMAGENET_MEAN, IMAGENET_STD, PROXYLESS_FILES, WEIGHTS
+from zoo.models.published_ofa import SPECIALISED, SUPERNETS, Specialised
 from zoo.pretrained.config import WEIGHTS_NAME
 from zoo.pretrained.remote import HubFile, WebFile
 from zoo.registry import REGISTRY
@@ -17,39 +19,72 @@ SOURCE_KEYS = ("url", "hf_hub_id", "tag", "license", "origin_url", "description"
 
 @dataclass(frozen=True)
 class Published:
-    """`top1` is the publisher's ImageNet-1k accuracy at 224 px, in percent."""
+    """`top1` is the publisher's ImageNet-1k accuracy at `image_size`, in percent. A supernet has none.
+
+    `config` is the file that states the architecture, where the registry does not.
+    """
 
     file: WebFile | HubFile
-    top1: float
-    license: str
-    origin_url: str
-    interpolation: str
-    crop_pct: float
+    top1: float | None
+    license: str = "none stated"
+    origin_url: str = "https://github.com/han-cai/files"
+    interpolation: str = "bilinear"
+    crop_pct: float = 0.875
+    image_size: int = 224
+    config: WebFile | None = None
 
     def cfg(self) -> dict[str, Any]:
         """As timm's `pretrained_cfg`, which has no field for accuracy but the description."""
         source = {"url": self.file.url} if isinstance(self.file, WebFile) else {"hf_hub_id": self.file.repo}
+        accuracy = f"Published top-1 accuracy on ImageNet-1k at {self.image_size} px: {self.top1}%"
         return {
             **source,
-            "input_size": (3, 224, 224),
+            "input_size": (3, self.image_size, self.image_size),
             "mean": IMAGENET_MEAN,
             "std": IMAGENET_STD,
             "interpolation": self.interpolation,
             "crop_pct": self.crop_pct,
             "license": self.license,
             "origin_url": self.origin_url,
-            "description": f"Published top-1 accuracy on ImageNet-1k at 224 px: {self.top1}%",
+            "description": accuracy if self.top1 else "A supernet trained on ImageNet-1k",
         }
 
 
 def _published(name: str, top1: float, source: str) -> Published:
     if source.startswith("timm/"):
         return Published(HubFile(source), top1, "apache-2.0", f"https://huggingface.co/{source}", "bicubic", 0.95)
-    file = WebFile(f"{PROXYLESS_FILES}/{name}.pth", source)
-    return Published(file, top1, "none stated", "https://github.com/han-cai/files", "bilinear", 0.875)
+    return Published(WebFile(f"{PROXYLESS_FILES}/{name}.pth", source), top1)
 
 
-PUBLISHED = {name: _published(name, *facts) for name, facts in WEIGHTS.items()}
+def _ofa_file(path: str, git_hash: str) -> WebFile:
+    return WebFile(f"{AUTHORS_FILES}/ofa/{path}", f"git-sha1:{git_hash}")
+
+
+def _specialised(net: Specialised) -> Published:
+    folder = f"ofa_specialized/{net.folder}"
+    weights, config = _ofa_file(f"{folder}/init", net.weights_hash), _ofa_file(f"{folder}/net.config", net.config_hash)
+    return Published(weights, net.top1, image_size=net.image_size, config=config)
+
+
+def _mcunet(net: published_mcunet.MCUNet) -> Published:
+    """We know no hash of these files. They must still be plain tensors, and fit the architecture exactly."""
+    file, origin = WebFile(f"{published_mcunet.FILES}/{net.file}.pth"), "https://github.com/mit-han-lab/mcunet"
+    return Published(file, net.top1, "unknown", origin, image_size=net.image_size)
+
+
+PUBLISHED = {
+    **{name: _published(name, *facts) for name, facts in WEIGHTS.items()},
+    **{name: Published(_ofa_file(f"ofa_nets/{net.file}", net.git_hash), None) for name, net in SUPERNETS.items()},
+    **{name: _specialised(net) for name, net in SPECIALISED.items()},
+    **{name: _mcunet(net) for name, net in published_mcunet.NETWORKS.items() if net.top1},
+}
+
+
+def name_for(authors_id: str) -> str | None:
+    """Our name for what its authors call `pixel1_lat@20ms_top1@71.4_finetune@25`, or by another file's name."""
+    spelt = authors_id.replace("@", "-")
+    theirs = {net.file: name for name, net in (*SUPERNETS.items(), *published_mcunet.NETWORKS.items())}
+    return (theirs | {net.folder: name for name, net in SPECIALISED.items()}).get(spelt)
 
 
 def packaged_folder(name: str) -> Path:
@@ -59,7 +94,7 @@ def packaged_folder(name: str) -> Path:
 
 def own_cfg(name: str) -> dict[str, Any]:
     """What a registered name adds to the `pretrained_cfg` that its builder gives."""
-    return REGISTRY[name].cfg | (PUBLISHED[name].cfg() if name in PUBLISHED else {})
+    return (PUBLISHED[name].cfg() if name in PUBLISHED else {}) | REGISTRY[name].cfg
 
 
 def default_cfg(name: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from zoo.models.own_names import PACKAGED
 from zoo.models.space import SPACES
 from zoo.pretrained import authors
 from zoo.pretrained.build import builder_of, keywords
-from zoo.pretrained.catalog import PUBLISHED, packaged_folder
+from zoo.pretrained.catalog import PUBLISHED, name_for, packaged_folder
 from zoo.pretrained.config import CONFIG_NAME, Config, parse_config
 from zoo.pretrained.remote import HUB_PREFIXES, Cache, EitherFile, HubFile, WebFile
 from zoo.pretrained.weights import State, read_weights
@@ -139,6 +139,14 @@ def fetch_weights(location: Location, cache: Cache) -> State:
     return read_weights(local_weights(location, cache), location)
 
 
+def _registered_options(name: str, cache: Cache) -> dict[str, Any]:
+    """The options that a name stands for, with the architecture if that must be downloaded."""
+    if file := PUBLISHED[name].config if name in PUBLISHED else None:
+        with naming(f"the architecture of {name}"):
+            return read_config(file.get(cache, read_config, MAX_BYTES), file).options
+    return dict(REGISTRY[name].options) if name in REGISTRY else {}
+
+
 def _stored_options(config: Config) -> dict[str, Any]:
     """Those of a config's options that its architecture takes."""
     if (builder := builder_of(config.architecture)) is None:
@@ -167,6 +175,8 @@ def _unknown(name: str) -> InputError:
     if name.startswith(TIMM_PREFIX):
         hint = suggest(name.removeprefix(TIMM_PREFIX), timm.list_models()).replace("mean ", f"mean {TIMM_PREFIX}")
         return InputError(f"timm has no model {short_repr(name.removeprefix(TIMM_PREFIX))}{hint}")
+    if ours := name_for(name):
+        return InputError(f"there is no model, folder or file {name!r}; the zoo calls that network {ours}")
     if os.sep in name or name.endswith((".json", ".config")):
         return InputError(f"{name[:300]} is not a saved folder or a config file: there is nothing at that path")
     hint = f" (did you mean {TIMM_PREFIX}{name}?)" if from_timm.is_timm_name(name) else suggest(name, REGISTRY)
@@ -186,7 +196,8 @@ def resolve(name: str | os.PathLike[str], cache: Cache, pretrained: bool = False
         if pretrained and name in PACKAGED:
             return resolve(packaged_folder(name), cache)
         if name in REGISTRY:
-            return Source(name, name, weights=PUBLISHED[name].file if name in PUBLISHED else None)
+            weights = PUBLISHED[name].file if name in PUBLISHED else None
+            return Source(name, name, _registered_options(name, cache), weights)
         if name.startswith(TIMM_PREFIX) and (bare := name.removeprefix(TIMM_PREFIX)) in REGISTRY:
             return resolve(bare, cache, pretrained)
         if name.startswith(TIMM_PREFIX) and from_timm.is_timm_name(bare):
@@ -196,4 +207,4 @@ def resolve(name: str | os.PathLike[str], cache: Cache, pretrained: bool = False
     saved = _open_saved(name if isinstance(name, str) else Path(name), cache)
     assert saved.config
     with naming(saved.label):
-        return replace(saved, options=_stored_options(saved.config))
+        return replace(saved, options=_registered_options(saved.architecture, cache) | _stored_options(saved.config))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import router
 from zoo.errors import InputError
-from zoo.pretrained.authors import from_authors_keys
+from zoo.pretrained.authors_keys import from_authors_keys, published_supernet
 from zoo.util.checks import one_line
 
 State = dict[str, Tensor]
@@ -119,7 +119,7 @@ def _adapt(model: Any, state: State, own: State, num_classes: int, in_chans: int
 
 def load_weights(model: nn.Module, state: State, label: object, source: tuple[int, int] | None = None) -> None:
     """`source` is the (classes, channels) that the weights were made for, where they may be adapted from that."""
-    state, own = dict(from_authors_keys(state, model)), dict(router.strip(model.state_dict()))
+    given, state, own = state, dict(from_authors_keys(state, model)), dict(router.strip(model.state_dict()))
     problems = _adapt(model, state, own, *source) if source else []
     # Files from before PyTorch 0.4.1 do not count batches.
     state = {key: value for key, value in own.items() if key.endswith(".num_batches_tracked")} | state
@@ -132,5 +132,6 @@ def load_weights(model: nn.Module, state: State, label: object, source: tuple[in
             problems.append(f"{key} holds {state[key].dtype}, not floats")
     if problems:
         more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
-        raise InputError(f"the weights in {label} do not fit the model: {problems[0]}{more}")
+        hint = f". They look like those of the supernet {name}" if (name := published_supernet(given)) else ""
+        raise InputError(f"the weights in {label} do not fit the model: {problems[0]}{more}{hint}")
     model.load_state_dict(state)

@@ -1,86 +1,61 @@
 """The ProxylessNAS supernet: a choice of MBConv blocks at every layer of a space."""
 
-import copy
 import json
 import random
 import shlex
-from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import router
-from zoo.costs import CostTable, Route, Setup
-from zoo.costs.calibration import time_pieces
-from zoo.costs.layers import key_of, layer_times
-from zoo.costs.measuring import as_trained, keep_scale, placed
-from zoo.costs.setups import usable_device
+from zoo.costs import CostTable, Route
 from zoo.errors import InputError
 from zoo.extraction.copying import copy_of
 from zoo.extraction.fixing import fix_gates
-from zoo.models.layers import Layer, label, layers_of
+from zoo.models.layers import Layer, label
 from zoo.models.mbconv import MBConv, build_block
-from zoo.models.network import MBConvNetwork, Network
+from zoo.models.network import Network
 from zoo.models.space import SPACES, Slot, Space
-from zoo.supernets.base import Output, Supernet
-from zoo.util.checks import MAX_IMAGE_SIZE, check_int
-
-CALIBRATION_NETWORKS = 16
+from zoo.supernets.layered import CALIBRATION_NETWORKS, Layered
 
 
-class Proxyless(MBConvNetwork, Supernet):
-    """The paper's supernet. Each candidate holds its own shortcut, so the zero candidate is a free identity.
-
-    Its times are kept by layer, so that one table serves every space whose layers it holds.
-    """
+class Proxyless(Layered):
+    """The paper's supernet. Each candidate holds its own shortcut, so the zero candidate is a free identity."""
 
     registered_as = "proxyless"
-    search_defaults = {"optimizer": "adamw"}  # noqa: RUF012
 
     def __init__(self, space: Space, image_size: int, num_classes: int, in_chans: int, dropout: float = 0.0) -> None:
         outline = space.architecture([0] * len(space.slots))
         blocks: list[nn.Module] = [MBConv(space.stem, outline.blocks[0])] if space.first else []
         blocks += [router.Choice(self._candidates(slot)) for slot in space.slots]
         super().__init__(outline, blocks, num_classes, in_chans, dropout)
-        self.space, self.image_size = space, check_int("image_size", image_size, 1, MAX_IMAGE_SIZE)
-        self.input_size = self.pretrained_cfg["input_size"] = (self.in_chans, self.image_size, self.image_size)
+        self.space = space
+        self._take_size(image_size)
         if space.candidates:
             self._check_shapes()
             self.price(None)
         else:  # Nothing has been edited yet, so formulas give what counting would take seconds to.
-            self._keep(self._by_layer(CostTable("macs"), {layer: layer.macs for layer in self.each_layer()}))
+            self._keep(self._macs_by_formula())
 
     @staticmethod
     def _candidates(slot: Slot) -> list[nn.Module]:
         return [build_block(slot.in_width, block) if block else nn.Identity() for block in slot.candidates]
-
-    def forward(self, x: Tensor) -> Output:
-        return self.priced(super().forward(x))
 
     def labels(self) -> dict[str, list[str]]:
         return {slot.name: [label(block) for block in slot.candidates] for slot in self.space.slots}
 
     def subnet(self, route: Route) -> Network:
         route = self.checked(route)
-        with torch.device("meta"):  # Draws no random numbers. Its layers then give way to copies of ours.
-            network = Network(self.space.architecture([*route.values()]), self.num_classes, self.in_chans)
-        for name, part in fix_gates(self, route).named_children():
-            setattr(network, name, part)
-        places = network.architecture.places()
-        network.blocks = nn.Sequential(*(block for block, place in zip(network.blocks, places, strict=True) if place))
-        network.pretrained_cfg = copy.deepcopy(self.pretrained_cfg)
-        return network.train(self.training)
+        architecture, parts = self.space.architecture([*route.values()]), dict(fix_gates(self, route).named_children())
+        kept = (block for block, place in zip(parts["blocks"], architecture.places(), strict=True) if place)
+        return self._network(architecture, parts | {"blocks": nn.Sequential(*kept)})
 
     def _rows(self) -> list[list[Layer | None]]:
         return self.space.layers(self.image_size, self.in_chans, self.num_classes)
 
-    def each_layer(self) -> list[Layer]:
-        return [layer for row in self._rows() for layer in row if layer]
-
     def _modules_by_layer(self) -> dict[Layer, nn.Module]:
-        """A copy of what stands at each layer."""
         last = nn.Sequential(self.global_pool, self.classifier)
         rows = [getattr(part, "candidates", [part]) for part in (self.stem, *self.blocks, self.head, last)]
         pairs = (pair for row in zip(self._rows(), rows, strict=False) for pair in zip(*row, strict=True))
@@ -109,36 +84,12 @@ class Proxyless(MBConvNetwork, Supernet):
             table, options={name: len(row) for name, row in choices.items()}, terms=[fixed, *choices.items()]
         )
 
-    def adopt_costs(self, table: CostTable) -> CostTable:
-        if not table.layers:
-            return super().adopt_costs(table)
+    def _calibration_routes(self) -> list[dict[str, int]]:
+        return [dict(zip(self.gates(), path, strict=True)) for path in calibration_paths(self.space)]
+
+    def _profile_flags(self) -> tuple[str, str]:
         own = {key.name: value for key in fields(self.space) if (value := getattr(self.space, key.name)) != key.default}
-        flags = f"--image-size {self.image_size} --in-chans {self.in_chans} --num-classes {self.num_classes} "
-        flags += f"--space {self._space_name() or shlex.quote(json.dumps(own))}"
-        times, note = layer_times(table, self.each_layer(), flags)
-        return self._by_layer(replace(table, note=note), times)
-
-    def time_costs(self, setup: Setup, seconds: float) -> CostTable:
-        def piece(module: nn.Module, shape: Sequence[int]) -> tuple[nn.Module, list[Tensor]]:
-            x = placed(torch.randn(setup.batch_size, *shape), usable_device(setup))
-            return as_trained(keep_scale(module.float()), setup), [x]
-
-        def paths(order: random.Random) -> list[list[str]]:
-            shuffled = [order.sample(row, len(row)) for row in rows]
-            return [[row[turn % len(row)] for row in shuffled] for turn in range(max(map(len, rows)))]
-
-        rows = [[key_of(layer) for layer in row if layer] for row in self._rows()]
-        pieces = {key_of(layer): piece(module, layer.in_shape) for layer, module in self._modules_by_layer().items()}
-        networks = [self.subnet(dict(zip(self.gates(), path, strict=True))) for path in calibration_paths(self.space)]
-        layers = [layers_of(net.architecture, self.image_size, self.in_chans, self.num_classes) for net in networks]
-        wholes = [(piece(net, self.input_size), [*map(key_of, own)]) for net, own in zip(networks, layers, strict=True)]
-        times, table = time_pieces(pieces, paths, wholes, setup, seconds)
-        return self.adopt_costs(replace(table, layers=times))
-
-    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        super().reset_classifier(num_classes, global_pool)
-        if hasattr(self, "cost_table") and self.cost_table.unit == "macs":  # A measured table knows only the old one.
-            self.price(None)
+        return "proxyless", f"--space {self._space_name() or shlex.quote(json.dumps(own))}"
 
     def start_search(self, trained: bool) -> None:
         super().start_search(trained)

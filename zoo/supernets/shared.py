@@ -7,18 +7,15 @@ search never makes up for.
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 import router
-from zoo.extraction.copying import copy_of
 from zoo.models.architecture import Block
-from zoo.models.depthwise import with_fast_depthwise
 from zoo.models.mbconv import MBConv, build_block
 from zoo.models.space import Slot, open_space
+from zoo.supernets.mbconv_slicing import Part, narrowed_block, sliced_block, start_as
 from zoo.supernets.proxyless import Proxyless
-from zoo.supernets.slicing import lend, narrowed, sliced_conv, sliced_norm
+from zoo.supernets.slicing import lend
 from zoo.util.schema import validate
 
 
@@ -35,25 +32,12 @@ class Slice(nn.Module):
         if not owner:
             lend(self)
 
-    def _depthwise(self, x: Tensor) -> Tensor:
-        return sliced_conv(self.shared.depthwise.conv, x, kernel=self.kernel)
-
     def forward(self, x: Tensor) -> Tensor:
-        block, y = self.shared, x
-        if not isinstance(block.expand, nn.Identity):
-            y = block.expand.act(sliced_norm(block.expand.bn, sliced_conv(block.expand.conv, x, self.mid)))
-        y = block.depthwise.act(sliced_norm(block.depthwise.bn, with_fast_depthwise(self._depthwise, y)))
-        y = block.project.bn(sliced_conv(block.project.conv, y))
-        return x + y if block.residual else y
+        return sliced_block(self.shared, x, Part(self.kernel, self.mid))
 
     def extracted(self) -> MBConv:
         """A block of its own that computes the same."""
-        block, mid = copy_of(self.shared), self.mid
-        if not isinstance(expand := block.expand, nn.Identity):
-            expand.conv, expand.bn = narrowed(expand.conv, expand.conv.in_channels, mid), narrowed(expand.bn, mid)
-        block.depthwise.conv = narrowed(block.depthwise.conv, mid, kernel=self.kernel)
-        block.depthwise.bn, block.project.conv = narrowed(block.depthwise.bn, mid), narrowed(block.project.conv, mid)
-        return block
+        return narrowed_block(self.shared, Part(self.kernel, self.mid))
 
     def extra_repr(self) -> str:
         return f"kernel={self.kernel}, mid={self.mid}"
@@ -77,18 +61,12 @@ class SharedProxyless(Proxyless):
 
         return [candidate(block) if block else nn.Identity() for block in slot.candidates]
 
-    @torch.no_grad()
     def init_paths_equal(self) -> None:
         """Silences the residual branches, and zeroes what the smallest slice of each block does not use."""
         slices = [module for module in self.modules() if isinstance(module, Slice)]
         for block in dict.fromkeys(each.shared for each in slices):
             kernel, mid = (min(getattr(s, size) for s in slices if s.shared is block) for size in ("kernel", "mid"))
-            if block.residual:
-                block.project.bn.weight.zero_()
-            block.project.conv.weight[:, mid:] = 0
-            weight = block.depthwise.conv.weight
-            margin = (weight.shape[-1] - kernel) // 2
-            weight.copy_(F.pad(F.pad(weight, [-margin] * 4), [margin] * 4) * weight.shape[-1] / kernel)
+            start_as(block, Part(kernel, mid))
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"share_weights": True}

@@ -28,10 +28,10 @@ def _first(tensor: Any, count: int, dim: int = 0) -> Any:
     return tensor if tensor is None or tensor.shape[dim] == count else tensor.narrow(dim, 0, count)
 
 
-def _conv_slice(conv: Any, inputs: int, outputs: int | None, kernel: int | None) -> dict[str, Any]:
+def _conv_slice(conv: Any, inputs: int, outputs: int | None, kernel: int | None, weight: Any) -> dict[str, Any]:
     depthwise = conv.groups > 1 and conv.weight.shape[1] == 1
     outputs, kernel = inputs if depthwise else outputs or conv.out_channels, kernel or conv.kernel_size[-1]
-    weight = _first(conv.weight, outputs)
+    weight = _first(conv.weight if weight is None else weight, outputs)
     margin = (conv.kernel_size[-1] - kernel) // 2
     return {
         "weight": centre(weight if depthwise else _first(weight, inputs // conv.groups, 1), kernel),
@@ -41,9 +41,14 @@ def _conv_slice(conv: Any, inputs: int, outputs: int | None, kernel: int | None)
     }
 
 
-def sliced_conv(conv: nn.Conv2d, x: Tensor, outputs: int | None = None, kernel: int | None = None) -> Tensor:
-    """The convolution on as many channels as `x` has. A depthwise one gives as many, and any other `outputs`."""
-    part = _conv_slice(conv, x.shape[1], outputs, kernel)
+def sliced_conv(
+    conv: nn.Conv2d, x: Tensor, outputs: int | None = None, kernel: int | None = None, weight: Tensor | None = None
+) -> Tensor:
+    """The convolution on as many channels as `x` has. A depthwise one gives as many, and any other `outputs`.
+
+    A `weight` that was computed from the convolution's own is sliced in its place.
+    """
+    part = _conv_slice(conv, x.shape[1], outputs, kernel, weight)
     return F.conv2d(x, part["weight"], part["bias"], conv.stride, part["padding"], conv.dilation, part["groups"])
 
 
@@ -105,10 +110,12 @@ def copy_with(module: nn.Module, changes: _Changes) -> Any:
     return module
 
 
-def narrowed(layer: Any, inputs: int, outputs: int | None = None, kernel: int | None = None) -> Any:
+def narrowed(
+    layer: Any, inputs: int, outputs: int | None = None, kernel: int | None = None, weight: Tensor | None = None
+) -> Any:
     """A Conv2d, Linear or BatchNorm of its own that computes what `sliced_conv`, `_linear` or `_norm` does."""
     if isinstance(layer, nn.Conv2d):
-        part = _conv_slice(layer, inputs, outputs, kernel)
+        part = _conv_slice(layer, inputs, outputs, kernel, weight)
         sizes = {
             "in_channels": inputs,
             "out_channels": len(part["weight"]),
