@@ -34,7 +34,7 @@ def test_a_harm_that_few_images_cannot_prove_still_forbids_turns():
 
 def test_a_race_turns_images_only_where_their_class_does_not_depend_on_it(tmp_path):
     def bar(random, length, upright):
-        image, (row, column) = random.normal(100, 10, (12, 12)), random.integers(1, 5, 2)
+        image, (row, column) = random.normal(100, 10, (12, 12)), random.integers([12, 13 - length])
         image[row, column : column + length] += 120
         return image.T if upright else image
 
