@@ -21,6 +21,7 @@ from zoo.supernets import Supernet
 from zoo.training.context import save_trained
 from zoo.training.loop import Loop
 from zoo.training.phase import Phase, PhaseRunner, steps_in
+from zoo.training.routes import check_rule
 from zoo.training.scoring import recalibrate, score
 from zoo.training.trainer import PhaseTrainer
 
@@ -49,6 +50,7 @@ class Part:
 
 def parts_of(job: Job) -> list[Part]:
     settings, steps = job.settings, partial(steps_in, per_epoch=job.context.per_epoch)
+    check_rule(settings.routes, job.model, settings.model)
     if not isinstance(job.model, Supernet):
         return [Part(Phase("train", steps(settings.epochs), settings.lr, all_images=True, final=True))]
     parts, epochs, warmup = [], settings.epochs, settings.warmup_epochs
@@ -128,6 +130,10 @@ def _keep_search(job: Job, found: Found, searcher: Searcher) -> None:
         supernet.merits = searcher.merits()
     except FloatingPointError:
         raise InputError("the loss was not finite in any architecture step. Lower --lr, or give --amp off.") from None
+    if calibrate := getattr(type(supernet), "calibrate", None):  # It holds the statistics of all its networks.
+        context = job.context
+        with closing(context.training(context.data.train, "calibrate", plain=True)) as batches:
+            recalibrate(context, supernet, batches, calibrate)
     route, found["overruled_by"] = settle_route(job)
     found["path"], found["decided_by"] = [route[name] for name in supernet.gates()], searcher.decided_by()
     found["expected_cost"] = shown(searcher.expected_cost(), searcher.costs.unit)

@@ -1,8 +1,9 @@
 """The interface of a task, and the score that it gives a model."""
 
 import math
+import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -54,6 +55,12 @@ class Score(NamedTuple):
         recall = [right / images for right, images in by_class if images]
         accuracy, metric = (None if math.isnan(values[at]) else values[at] / count for at in (HITS, METRIC))
         return cls(accuracy, values[LOSS] / count, int(count), sum(recall) / len(recall) if recall else None, metric)
+
+    @classmethod
+    def mean(cls, scores: Iterable["Score"]) -> "Score":
+        """Of several networks, on the same samples."""
+        means: list[Any] = [None if None in column else statistics.mean(column) for column in zip(*scores, strict=True)]
+        return cls(*means)
 
     @property
     def merit(self) -> float:

@@ -1,7 +1,7 @@
 """Distillation (Hinton, Vinyals and Dean, 2015): a student also learns a trained model's softened predictions."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -64,9 +64,31 @@ def with_lessons(targets: Tensor, taught: Tensor) -> Tensor:
     return torch.stack([targets, taught], 1)
 
 
+def _divergence(logits: Tensor, taught: Tensor) -> Tensor:
+    """The mean over the samples, and over any pixels or positions."""
+    ours, theirs = (F.log_softmax(each.float() / TEMPERATURE, 1) for each in (logits, taught))
+    return F.kl_div(ours, theirs, reduction="sum", log_target=True) / logits[:, 0].numel() * TEMPERATURE**2
+
+
 def distillation_loss(logits: Tensor, lessons: Tensor, weight: float, label_smoothing: float) -> Tensor:
     """The labels' cross-entropy, of which a share `weight` is replaced by the divergence from the teacher."""
     targets, taught = lessons.unbind(1)
-    ours, theirs = (F.log_softmax(each.float() / TEMPERATURE, 1) for each in (logits, taught))
-    divergence = F.kl_div(ours, theirs, reduction="batchmean", log_target=True) * TEMPERATURE**2
-    return torch.lerp(cross_entropy(logits, targets, label_smoothing), divergence, weight)
+    return torch.lerp(cross_entropy(logits, targets, label_smoothing), _divergence(logits, taught), weight)
+
+
+def in_place_loss(
+    loss: Callable[[Any, Any], Tensor], weight: float, outputs: Any, targets: Any, taught: Any = None
+) -> Tensor:
+    """In-place distillation (Yu and Huang, 2019): a model's largest part teaches its smaller ones as they all train.
+
+    `outputs` are logits, or a tuple of them from early exits. Their losses add up, and the last teaches the others.
+    `taught` is what a larger route made of the same batch, if this one learns from that.
+    """
+
+    def learning(logits: Tensor, teacher: Tensor | None) -> Tensor:
+        own = loss(logits, targets)
+        return own if teacher is None or not weight else torch.lerp(own, _divergence(logits, teacher.detach()), weight)
+
+    *early, last = outputs if type(outputs) is tuple else (outputs,)
+    total = learning(last, taught[-1] if type(taught) is tuple else taught)
+    return sum((learning(logits, last) for logits in early), total)

@@ -20,7 +20,7 @@ from zoo.tasks import Score
 from zoo.training import advice
 from zoo.training.context import Context
 from zoo.training.phase import Phase, PhaseRunner
-from zoo.training.scoring import score
+from zoo.training.scoring import validate
 from zoo.training.world import Stopped, requested_stop
 from zoo.util.console import Console
 
@@ -161,25 +161,29 @@ class Loop:
     def _validate(self, runner: PhaseRunner) -> None:
         progress, values = self.progress, Row()
         self._log(runner)
-        scores = {
-            name: score(self._context, model, self._context.data.val) for name, model in runner.contenders().items()
-        }
+        scores, told = {name: validate(self._context, model) for name, model in runner.contenders().items()}, []
         progress.validated, progress.stale = progress.phase_step, progress.stale + 1
         if self._context.settings.keep == "last":
             progress.best = None
-        for name, result in scores.items():
+        for name, (result, by_route) in scores.items():
             values |= result.figures(name)
-            if progress.best is None or result.beats(Score(*progress.best["score"])):
+            for route, each in by_route.items():
+                values |= each.figures(f"{name}_{route}")
+            told += [f"{name} {route} {each}" for route, each in by_route.items()] or [f"{name} {result}"]
+            # The epoch that is kept must serve every width.
+            best, mean = progress.best, Score.mean(by_route.values()) if by_route else result
+            if best is None or mean.beats(Score(*best.get("mean", best["score"]))):
                 state = runner.contenders()[name].state_dict()
                 weights = {key: value.to("cpu", copy=True) for key, value in state.items()}
                 progress.best = {"score": list(result), "step": progress.step, "ema": name == "ema", "weights": weights}
+                progress.best |= {"mean": list(mean)} if by_route else {}
                 progress.stale = 0
         if progress.found and not progress.phase_step:
-            progress.found["inherited_accuracy"] = scores["val"].accuracy
+            progress.found["inherited_accuracy"] = scores["val"][0].accuracy
         self._write(lambda: self._metrics.amend(values))
         self._call_back([{"step": progress.step, "phase": progress.phase} | values], runner)
-        told = ", ".join(f"{name} {result}" for name, result in scores.items())
-        self._console.say(f"{progress.phase} epoch {progress.phase_step / self._context.per_epoch:.4g}: {told}")
+        epoch = progress.phase_step / self._context.per_epoch
+        self._console.say(f"{progress.phase} epoch {epoch:.4g}: {', '.join(told)}")
 
     def _call_back(self, rows: list[Row], runner: PhaseRunner) -> None:
         for row in rows:

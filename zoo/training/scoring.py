@@ -1,6 +1,6 @@
 """Scores a network, and recalibrates its BatchNorm statistics."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -62,13 +62,29 @@ def score(
     return Score.of(context.world.sum(sums), split)
 
 
+def validate(context: Context, model: Any) -> tuple[Score, dict[str, Score]]:
+    """Collective. The model's score and, if it has `scored_routes` as a slimmable network does, each one's by name."""
+    if not hasattr(model, "scored_routes"):
+        return score(context, model, context.data.val), {}
+    scores = {}
+    for name, route in model.scored_routes().items():
+        with model.router.replay(route):
+            scores[name] = score(context, model, context.data.val)
+    return scores[name], scores
+
+
 def recalibration_batches(context: Context, images: int) -> Iterator[Any]:
     count = -(-min(images, len(context.data.train)) // context.settings.batch_size)
     with closing(context.training(context.data.train, "recalibrate", plain=True)) as batches:
         yield from islice(batches, count)
 
 
-def recalibrate(context: Context, model: nn.Module, batches: Iterable[Any] | None = None) -> None:
+def recalibrate(
+    context: Context,
+    model: nn.Module,
+    batches: Iterable[Any] | None = None,
+    measure: Callable[[Any, Any], None] = extraction.recalibrate,
+) -> None:
     """Collective. A supernet's statistics mix all its routes; this measures one route's own, on training images."""
 
     def inputs() -> Iterator[Any]:
@@ -78,7 +94,7 @@ def recalibrate(context: Context, model: nn.Module, batches: Iterable[Any] | Non
 
     world = context.world
     with world.raise_on_all_ranks(), context.autocast():
-        extraction.recalibrate(model, inputs())
+        measure(model, inputs())
     for name, buffer in model.named_buffers():
         if name.endswith(("running_mean", "running_var")):
             world.sum(buffer).div_(world.size)

@@ -1,24 +1,28 @@
 """One phase's training step: the weights, and then a step on held-out data if its turn has come."""
 
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from timm.layers import convert_sync_batchnorm
 from timm.utils import ModelEmaV3
-from torch import nn
+from torch import Tensor, nn
 
 import router
+from zoo.costs import Route
 from zoo.runs.metrics import Row
 from zoo.supernets import Output
 from zoo.tasks.base import Loss
+from zoo.tasks.teacher import in_place_loss
 from zoo.training.context import Context, call, predictions
 from zoo.training.optimizing import GuardedOptimizer, Statistics, make_optimizer, make_schedule
 from zoo.training.phase import Phase, PhaseRunner
+from zoo.training.routes import RouteRule
 
 
 def _set_group(model: nn.Module, group: Any) -> None:
@@ -60,27 +64,41 @@ class ModelRunner:
         self,
         inputs: Any,
         targets: Any,
-        loss_of: Loss,
+        loss_of: Callable[..., Tensor],
         optimizer: GuardedOptimizer,
         hold_route: bool = True,
+        routes_of: Callable[[], Sequence[Route]] = lambda: [{}],
     ) -> dict[str, Any]:
-        """Leaves the global batch's gradients on the parameters. Returns this rank's part of the metrics."""
-        context, losses = self._context, []
+        """Leaves the global batch's gradients on the parameters. Returns this rank's part of the metrics.
+
+        It runs each route of `routes_of()`. For all but the first, `loss_of` also gets what the first one gave.
+        """
+        context, losses, routes = self._context, [], list[Route]()
         parts = context.micro_batches(inputs, targets)
         hold_route = hold_route and not context.settings.route_per_micro_batch
         for index, (part, part_targets, weight) in enumerate(parts):
-            with ExitStack() as stack:
-                if self._ddp is not None and index < len(parts) - 1:
-                    stack.enter_context(self._ddp.no_sync())
-                if self._router is not None and hold_route and index:
-                    stack.enter_context(self._router.replay(self._router.route))
-                with context.autocast():
-                    output = call(self._call, part)
-                    loss = loss_of(output, part_targets) * weight
-                optimizer.backward(loss)
-            losses.append(loss.detach())
+            routes, taught, more = (
+                routes if hold_route and index else [*routes_of()],
+                list[Any](),
+                index < len(parts) - 1,
+            )
+            for number, route in enumerate(routes):
+                with ExitStack() as stack:
+                    if self._ddp is not None and (more or number < len(routes) - 1):
+                        stack.enter_context(self._ddp.no_sync())
+                    if self._router is not None and route:
+                        stack.enter_context(self._router.replay(route, partial=True))
+                    with context.autocast():
+                        output = call(self._call, part)
+                        loss = loss_of(output, part_targets, *taught) * weight
+                    optimizer.backward(loss)
+                losses.append(loss.detach())
+                taught = taught or [output]
+                if self._router is not None and more:
+                    routes[number] = self._router.route  # With the gates that it left to be drawn.
         latency = {"expected_cost": output.latency.detach()} if isinstance(output, Output) else {}
-        return {"loss": sum(losses[1:], losses[0])} | latency
+        total = sum(losses[1:], losses[0])
+        return {"loss": total / len(routes) if len(routes) > 1 else total} | latency
 
 
 class HeldOutStep(Protocol):
@@ -123,6 +141,7 @@ class PhaseTrainer(PhaseRunner):
             for name, part in self._parts().items():
                 part.load_state_dict(saved[name])
         self._statistics = Statistics(model)
+        self._rule = RouteRule(settings.routes, model, 0 if architect else phase.steps)
         split = data.train
         if phase.all_images and data.arch:
             split = replace(split, indices=np.union1d(split.indices, data.arch.indices))
@@ -147,6 +166,12 @@ class PhaseTrainer(PhaseRunner):
     def fetch(self, step: int) -> None:
         self._fetched += [next(batches) for batches in self._batches[: 1 + self._is_architects_turn(step)]]
 
+    def _loss(self, loss: Loss, output: Any, targets: Any, taught: Any = None) -> Tensor:
+        """Under the user's own loss the outputs need not be logits, so nothing is distilled."""
+        if self._context.objective.loss:
+            return loss(predictions(output), targets)
+        return in_place_loss(loss, self._context.settings.distill, predictions(output), targets, predictions(taught))
+
     def step(self, step: int) -> Row:
         """A weight step never waits for the device."""
         context = self._context
@@ -155,7 +180,9 @@ class PhaseTrainer(PhaseRunner):
         inputs, targets = context.tensors(self._fetched.popleft())
         with context.autocast():
             inputs, targets, loss = context.task.for_training(inputs, targets, context.teacher)
-        row = self._runner.accumulate(inputs, targets, lambda output, y: loss(predictions(output), y), self._weights)
+        self._rule.before_step(step, self._weights.optimizer)
+        routes_of = partial(self._rule.routes, step)
+        row = self._runner.accumulate(inputs, targets, partial(self._loss, loss), self._weights, routes_of=routes_of)
         active = self._statistics.active()
         stepped = [p.detach() for p in self._rounded if p.grad is not None]
         row["skipped"] = self._weights.step()
