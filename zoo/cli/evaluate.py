@@ -18,7 +18,7 @@ _MOST_CLASSES = 30
 def run(args: argparse.Namespace) -> None:
     flags = check({key: getattr(args, key) for key in _SETTINGS}, as_flags=True)
     world, warn_once = one_process(flags.get("device", "auto")), functools.cache(warn)
-    models = [open_classifier(name, args.pretrained) for name in args.models]
+    models = [open_classifier(name, args.pretrained, args.width) for name in args.models]
     # A model with no run is scored on the first run's images, so that the rows compare.
     first_run = next((saved.run for saved in models if saved.run), None)
     images_of = functools.cache(lambda folder: select(folder, flags, args.split, warn_once))

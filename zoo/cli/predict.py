@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
         one_process(flags["device"]),
         find_images(args.images),
     )
-    saved, failed = open_classifier(args.model, args.pretrained), False
+    saved, failed = open_classifier(args.model, args.pretrained, args.width), False
 
     def predictions() -> Iterator[Prediction]:
         nonlocal failed

@@ -101,7 +101,8 @@ def extract(model: nn.Module, route: Mapping[str, int]) -> Any:
 
     In eval mode it computes what the model does under `model.router.replay(route)`. It is copied from the model's own
     modules, so edits and hooks come along, and the branches that the route leaves idle do not. A `Value` or a `Gate`
-    becomes a constant. One of the zoo's supernets gives a smaller network that returns the logits alone.
+    becomes a constant. One of the zoo's supernets gives a smaller network that returns the logits alone, and a
+    slimmable network gives one with only that width's channels.
 
     Args:
         model: attached or not, and wrapped or not. It is left as it was.
@@ -109,6 +110,6 @@ def extract(model: nn.Module, route: Mapping[str, int]) -> Any:
     """
     model = unwrapped(model)
     route = checked_route(route, named_gates(model))
-    if has_subnets(model):
+    if has_subnets(model) or hasattr(type(model), "scored_routes"):  # Or it is a slimmable network.
         return model.subnet(route)  # type: ignore[operator]
     return subnet_of(model, route)

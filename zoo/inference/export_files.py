@@ -44,10 +44,16 @@ def _left_by_search(saved: Saved, path: Path) -> bool:
 
 
 def export_files(
-    name: str, pretrained: bool, suffixes: Sequence[str], output: str | None, flags: dict[str, Any], force: bool
+    name: str,
+    pretrained: bool,
+    suffixes: Sequence[str],
+    output: str | None,
+    flags: dict[str, Any],
+    force: bool,
+    width: float | None = None,
 ) -> None:
     """Beside a saved model's weights. For a name or a download, in the current folder."""
-    saved = open_model(name, pretrained)
+    saved, mark = open_model(name, pretrained, width), "" if width is None else f"-w{width:g}"
     if isinstance(saved.model, OnnxModel):
         raise InputError(f"{name} is already exported. Give the run, saved model or name that it came from.")
     if (place := saved.place) is None:
@@ -55,7 +61,7 @@ def export_files(
     else:
         folder, stem = (place, "model") if place.is_dir() else (place.parent, place.stem.replace("config", "model"))
     folder = folder if output is None else Path(os.path.expanduser(output))
-    paths = {suffix: folder / f"{stem or 'model'}{suffix}" for suffix in suffixes}
+    paths = {suffix: folder / f"{stem or 'model'}{mark}{suffix}" for suffix in suffixes}
     # With --output a run is only read, and may be another user's.
     with locked(saved.run) if saved.run and (output is None or os.access(saved.run, os.W_OK)) else nullcontext():
         for suffix, path in paths.items():

@@ -20,6 +20,7 @@ from zoo.runs.folder import MODEL, is_finished, is_run, run_around
 from zoo.runs.summary import Run
 from zoo.settings import Settings
 from zoo.supernets import Supernet
+from zoo.supernets.slimmable import at_width
 from zoo.training.context import Context
 from zoo.training.world import World
 
@@ -55,13 +56,13 @@ def refuse_own_modules(folder: Path) -> None:
         )
 
 
-def open_model(name: str, pretrained: bool) -> Saved:
+def open_model(name: str, pretrained: bool, width: float | None = None) -> Saved:
     """A run's folder stands for its model."""
     place = local_path(name, pretrained)
     if name.lower().endswith(".onnx") and not (place and place.is_dir()):
         if not (place and place.is_file()):
             raise InputError(f"there is no file {name}")
-        return Saved(name, OnnxModel.open(place), place, run_around(place.parent))
+        return Saved(name, at_width(OnnxModel.open(place), width, name), place, run_around(place.parent))
     if place and is_run(place):
         place = Run.open(place).folder / MODEL
     run = run_around(place) if place else None
@@ -69,12 +70,13 @@ def open_model(name: str, pretrained: bool) -> Saved:
         refuse_own_modules(place)
     model = create_model(place or name, pretrained)
     if isinstance(model, Supernet):
-        raise InputError(f"{name} is a supernet, which is many networks. Take one with: zoo export {run or 'RUN'}")
-    return Saved(name, model.eval(), place, run)
+        command = run or f"{name}{' --pretrained' * (place is None)} --target-ms X"
+        raise InputError(f"{name} is a supernet, which is many networks. Take one with: zoo export {command}")
+    return Saved(name, at_width(model.eval(), width, name), place, run)
 
 
-def open_classifier(name: str, pretrained: bool) -> Saved:
-    return check_classifier(open_model(name, pretrained))
+def open_classifier(name: str, pretrained: bool, width: float | None = None) -> Saved:
+    return check_classifier(open_model(name, pretrained, width))
 
 
 def check_classifier(saved: Saved) -> Saved:

@@ -12,6 +12,7 @@ from zoo.errors import InputError
 from zoo.job.phases import route_found
 from zoo.job.searching import estimator_options
 from zoo.job.state import Job
+from zoo.job.widths import width_figures, width_lines
 from zoo.report import write_report
 from zoo.runs import rosters
 from zoo.runs.accuracy import Confusion, majority_warning, recall_line
@@ -50,7 +51,7 @@ def announce(job: Job, phases: list[Phase]) -> None:
     if world.shares_gpus:
         console.warn("there are more ranks than GPUs, so ranks share them. One rank for each GPU is faster.")
     has_whole = isinstance(model, Supernet) and model.whole() is not None
-    if "distill" in settings.given and not (settings.teacher or has_whole):
+    if "distill" in settings.given and not (settings.teacher or has_whole or settings.routes != "one"):
         console.warn("--distill has no effect without a --teacher")
     if isinstance(model, Supernet) and model.budget:
         cheapest, costliest = model.cost_range()
@@ -112,6 +113,7 @@ def _figures(job: Job, loop: Loop, network: nn.Module) -> Summary:
         "val_accuracy": validation.accuracy,
         "val_images": validation.images,
         **context.task.summary(sum(job.world.gather(confusion), Confusion())),
+        **width_figures(context, network, split),
         "best_step": progress.best["step"],
         "best_is_ema": progress.best["ema"],
         "steps": progress.step,
@@ -148,6 +150,7 @@ def _store(job: Job, network: nn.Module, figures: Summary, found: dict[str, Any]
     """On rank 0. The summary comes last, since it marks the run finished."""
     folder = job.folder
     stale = ["model.int8.onnx", "model.pt2", *[ONNX] * (not job.origin.searches)]
+    stale += [path.name for suffix in ("onnx", "pt2") for path in folder.glob(f"{MODEL}/model-w[0-9]*.{suffix}")]
     for path in (folder / MODEL / name for name in stale):
         if path.exists():
             with writing(path):
@@ -195,6 +198,8 @@ def _tell(console: Console, summary: Summary, folder: Path) -> None:
         console.say(f"Score ({summary['metric']}): {summary['score']:.4g} on {scored}")
     if summary["accuracy"] is not None:
         console.say(f"Accuracy: {summary['accuracy']:.2%} on {scored}")
+    for line in width_lines(summary):
+        console.say(line)
     if whole := summary.get("whole_val_accuracy"):
         console.say(f"On the val images it has {summary['val_accuracy']:.2%}, and the whole model {whole:.2%}")
     if summary.get("recall"):  # Not in a summary of release 0.1.0.

@@ -1,0 +1,3 @@
+from tests.training.conftest import jobs, shapes
+
+__all__ = ["jobs", "shapes"]
