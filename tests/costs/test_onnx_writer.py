@@ -26,6 +26,7 @@ KNOWN = [
     [nn.Conv2d(4, 4, 3, 2, 2, 2, groups=4), nn.SiLU(), nn.AvgPool2d(3, ceil_mode=True), nn.Dropout(), nn.Hardsigmoid()],
     [Calls(lambda x: torch.cat([x * x.mean((2, 3), keepdim=True).sigmoid(), x / 2 - 1], 1).amax((-2, -1)))],
     [Calls(lambda x: x.view(len(x), -1)), nn.Linear(4 * 7 * 7, 3, bias=False), nn.BatchNorm1d(3), nn.Tanh()],
+    [Calls(lambda x: torch.add(x, x.relu(), alpha=0.3)), Calls(lambda x: nn.functional.pad(x, (1, 2, 0, 3, 0, 4)))],
 ]
 UNKNOWN = [
     nn.GELU(),
@@ -33,7 +34,8 @@ UNKNOWN = [
     Calls(lambda x: x if x.sum() > 0 else -x),
     Calls(lambda x: x + torch.ones(x.shape)),
     Calls(lambda x: 1 - x),
-    Calls(lambda x: torch.add(x, x, alpha=2)),
+    Calls(lambda x: torch.sub(x, x.relu(), alpha=2)),
+    nn.ConstantPad2d(1, 2.0),
     nn.AdaptiveAvgPool2d(2),
 ]
 

@@ -54,6 +54,8 @@ class _Graph:
             return self.node(_UNARY[kind], x)
         if kind in _BINARY and len(rest) == 1 and not call.kwargs:
             return self.node(_BINARY[kind], x, *rest)
+        if kind == "add" and len(rest) == 1 and call.kwargs.keys() == {"alpha"}:
+            return self.node("Add", x, self.node("Mul", *rest, float(call.kwargs["alpha"])))
         if kind in ("clone", "contiguous", "detach") or (kind.startswith("dropout") and y is x):
             return self.names[id(x)]
         if kind in ("flatten", "view", "reshape", "squeeze") and y.shape[:1] == x.shape[:1]:
@@ -158,6 +160,11 @@ class _Graph:
 
     def on_amax(self, x: Tensor, dim: Any, keepdim: bool = False) -> str:
         return self._reduce(x, dim, keepdim, "GlobalMaxPool")
+
+    def on_pad(self, x: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> str:
+        _require(mode == "constant" and not value)
+        ends = [*pad, *[0] * (2 * x.ndim - len(pad))]  # PyTorch's go from the last dimension to the first.
+        return self.node("Pad", x, [*ends[-2::-2], *ends[::-2]])
 
     def on_cat(self, tensors: Sequence[Tensor], dim: int = 0) -> str:
         return self.node("Concat", *tensors, axis=dim)
