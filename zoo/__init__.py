@@ -13,6 +13,7 @@ from zoo.errors import InputError
 if TYPE_CHECKING:
     from zoo.costs import CostTable, price
     from zoo.depth import add_layerdrop, add_stochastic_depth, register_block
+    from zoo.exits import add_early_exits, set_thresholds
     from zoo.extraction import extract, recalibrate
     from zoo.factory import create_model
     from zoo.job.launch import search
@@ -28,6 +29,7 @@ __all__ = [
     "InputError",
     "Searcher",
     "Space",
+    "add_early_exits",
     "add_layerdrop",
     "add_stochastic_depth",
     "create_model",
@@ -41,10 +43,12 @@ __all__ = [
     "save_model",
     "save_proxylessnas",
     "search",
+    "set_thresholds",
 ]
 _HOMES = {
     "costs": ("CostTable", "price"),
     "depth": ("add_layerdrop", "add_stochastic_depth", "register_block"),
+    "exits": ("add_early_exits", "set_thresholds"),
     "extraction": ("extract", "recalibrate"),
     "factory": ("create_model",),
     "job.launch": ("search",),

@@ -6,6 +6,7 @@ import json
 
 from zoo.inference.compare import as_table, compare
 from zoo.inference.evaluate import evaluate, scored_on, select
+from zoo.inference.exits import exit_line
 from zoo.inference.saved import one_process, open_classifier
 from zoo.runs.accuracy import recall_line
 from zoo.settings import check
@@ -29,6 +30,6 @@ def run(args: argparse.Namespace) -> None:
     else:
         found = evaluate(*pairs[0], world, warn)
         accuracy = f"Top-1 {found['top1']:.2%}, top-5 {found['top5']:.2%} on {scored_on(found)}"
-        lines = [accuracy, recall_line(found, _MOST_CLASSES)]
+        lines = [accuracy, recall_line(found, _MOST_CLASSES), *([exit_line(found)] if "exit_shares" in found else [])]
     for line in [json.dumps(found)] if args.json else lines:
         say(line)

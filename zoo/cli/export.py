@@ -3,6 +3,7 @@
 import argparse
 
 from zoo.errors import InputError
+from zoo.inference.export_exits import export_exits
 from zoo.inference.export_files import INT8, ONNX, PROGRAM, export_files
 from zoo.inference.export_search import export_search
 from zoo.inference.export_supernet import export_supernet
@@ -10,7 +11,7 @@ from zoo.inference.saved import local_path
 from zoo.registry import REGISTRY
 from zoo.runs.folder import is_finished, is_run, locked
 from zoo.runs.summary import Run
-from zoo.settings import check
+from zoo.settings import check, flag
 
 
 def run(args: argparse.Namespace) -> None:
@@ -20,6 +21,18 @@ def run(args: argparse.Namespace) -> None:
     suffixes = [ONNX] * args.onnx + [INT8] * args.int8 + [PROGRAM] * args.torch_export
     if targets and args.width is not None:
         raise InputError("--width is for a slimmable network, and a budget for a search or a supernet: give one")
+    if aim := next((name for name in ("exit_loss", "exit_ms") if getattr(args, name)), None):
+        if targets or args.width is not None or args.pretrained:
+            other = flag(key) if targets else "--pretrained" if args.pretrained else "--width"
+            raise InputError(
+                f"{flag(aim)} is for your own model with early exits, and {other} is not: give one of them"
+            )
+        aims = [check({aim: value}, as_flags=True)[aim] for value in getattr(args, aim)]
+        flags |= check({"runtime": args.runtime})
+        export_exits(args.source, aims, aim == "exit_ms", suffixes, args.output, flags, args.force)
+        return
+    if args.runtime:
+        raise InputError("--runtime is for --exit-loss and --exit-ms")
     if (folder := local_path(args.source, args.pretrained)) and is_run(folder):
         if not is_finished(folder):
             with locked(folder):  # Says that it is still going, if it is.
@@ -37,7 +50,9 @@ def run(args: argparse.Namespace) -> None:
             f"there is no run's folder at {args.source}. For a model's name, give --onnx or --torch-export."
         )
     if targets:
-        raise InputError(f"budgets need the folder of a finished search, and {args.source} is none")
+        raise InputError(
+            f"budgets need the folder of a finished search, and {args.source} is none. Early exits take --exit-ms."
+        )
     if "data" in flags and not args.int8:
         raise InputError(f"--data is for --int8, or for the folder of a finished search, and {args.source} is none")
     if not suffixes:

@@ -8,11 +8,11 @@ import onnx
 from pydantic import Field, model_validator
 
 from zoo.errors import InputError, naming
-from zoo.util.schema import Count, Float, Int, Range, Schema, check_version, validate, within
+from zoo.util.schema import Amount, Count, Float, Int, Range, Schema, check_version, validate, within
 from zoo.util.text import parse_json
 
 KEY = "dynamic-zoo"
-VERSION = 2  # Added pixel_range. A file without one is still written as version 1.
+VERSION = 3  # 2 added pixel_range, and 3 the exits. A file is written in the oldest version that holds it.
 _Side = Annotated[Int, within(1, 1 << 20)]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]
 
@@ -29,7 +29,9 @@ class Metadata(Schema):
     crop_mode: Literal["center", "squash", "border"]
     interpolation: Interpolation
     labels: list[str] = Field(fail_fast=True)  # One for each output, or none if those are no classes.
-    macs: Count
+    macs: Count  # With early exits, of an image that takes none.
+    exit_thresholds: list[Amount] | None = Field(None, fail_fast=True)
+    exit_macs: list[Count] | None = Field(None, fail_fast=True)  # Of an image that leaves by each, and last by none.
 
     @model_validator(mode="after")
     def _fits_channels(self) -> "Metadata":

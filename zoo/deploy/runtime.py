@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +10,17 @@ from torch import Tensor, nn
 from zoo.costs.onnx_export import open_session
 from zoo.deploy.metadata import read_metadata
 from zoo.errors import InputError, naming
+from zoo.exits.graph import showing_exits
 from zoo.util.checks import one_line
 
 _MAX_BYTES = 2 << 30  # The most that a protocol buffer holds.
+
+
+def _opened(content: bytes) -> Any:
+    try:
+        return open_session(content, torch.get_num_threads())
+    except Exception as error:  # ONNX Runtime's share no base class.
+        raise InputError(f"ONNX Runtime cannot open it: {one_line(error)}") from None
 
 
 class OnnxModel(nn.Module):
@@ -19,18 +28,17 @@ class OnnxModel(nn.Module):
 
     def __init__(self, content: bytes) -> None:
         super().__init__()
-        try:
-            self._session = open_session(content, torch.get_num_threads())
-        except Exception as error:  # ONNX Runtime's share no base class.
-            raise InputError(f"ONNX Runtime cannot open it: {one_line(error)}") from None
+        self._session = _opened(content)
         metadata = read_metadata(self._session.get_modelmeta().custom_metadata_map)
         if metadata is None or metadata.mean is None:
             raise InputError(
                 "it does not say how to prepare its images. Write it again with zoo export MODEL --onnx --force, "
                 "or from Python with zoo.deploy.write_onnx(network, input_shape, path, mean=..., std=...)."
             )
+        if metadata.exit_macs:
+            self._session = _opened(showing_exits(content))
         self.content, self.metadata, self.num_classes = content, metadata, len(metadata.labels)
-        self.pretrained_cfg = metadata.model_dump(exclude={"version", "labels", "macs"})
+        self.pretrained_cfg = metadata.model_dump(exclude={"version", "labels", "macs", "exit_thresholds", "exit_macs"})
         if metadata.labels != [str(index) for index in range(self.num_classes)]:
             self.pretrained_cfg["label_names"] = metadata.labels
         inputs = self._session.get_inputs()
@@ -51,8 +59,12 @@ class OnnxModel(nn.Module):
                 raise InputError(f"cannot read it: {error.strerror}") from None
 
     def forward(self, images: Tensor) -> Tensor:
+        return self.forward_early(images)[0]
+
+    def forward_early(self, images: Tensor) -> list[Tensor]:
+        """The logits and, if the file has early exits, the index of the one that each image took."""
         try:
-            output = self._session.run(None, {self.input_name: images.cpu().contiguous().numpy()})[0]
+            outputs = self._session.run(None, {self.input_name: images.cpu().contiguous().numpy()})
         except Exception as error:
             raise InputError(f"ONNX Runtime cannot run the model: {one_line(error)}") from None
-        return torch.from_numpy(output).to(images.device)
+        return [torch.from_numpy(output).to(images.device) for output in outputs[:2]]

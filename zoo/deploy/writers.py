@@ -14,8 +14,11 @@ from torch import Tensor, nn
 from zoo.costs.measuring import private_randomness, random_batch
 from zoo.costs.onnx_export import exporting, free_batch, open_session, own_onnx, traceable, traced_onnx
 from zoo.data.augment import Framing
-from zoo.deploy.metadata import VERSION, Metadata, with_metadata
+from zoo.deploy.metadata import Metadata, with_metadata
 from zoo.errors import InputError
+from zoo.exits import NEVER, EarlyExits
+from zoo.exits.costs import count_exits, leaving_at
+from zoo.exits.graph import ExitGraphs
 from zoo.models.macs import count_macs
 from zoo.supernets import Supernet
 from zoo.util.checks import one_line
@@ -33,6 +36,8 @@ def _prepare(network: nn.Module, input_shape: Sequence[int]) -> tuple[nn.Module,
     """A copy to export, and inputs with what it gives for them."""
     if isinstance(network, Supernet):
         raise InputError("a supernet is many networks; write the one that its export() gives")
+    if any(isinstance(module, EarlyExits) for module in network.modules() if module is not network):
+        raise InputError("a model with early exits is written as itself, and not inside another module")
     batches = [random_batch(size, input_shape) for size in _CHECKED_BATCHES]
     network = copy.deepcopy(network).cpu().float().eval().requires_grad_(False)
     for weight in network.parameters():
@@ -89,7 +94,11 @@ def _describe(network: nn.Module, shape: Sequence[int], output: Tensor, given: d
     values |= own if [*map(len, own.values())] == [channels] * 2 else {}
     values |= {key: _for_each(channels, given[key]) for key in ("mean", "std") if key in given}
     if pixel_range := given.get("pixel_range", cfg.get("pixel_range")):
-        values |= {"version": VERSION, "pixel_range": tuple(pixel_range)}
+        values |= {"version": 2, "pixel_range": tuple(pixel_range)}
+    if isinstance(network, EarlyExits) and (on := network.thresholds):
+        macs = count_exits(network, shape, list(on)).by_exit
+        values |= {"version": 3, "macs": macs[-1], "exit_macs": macs}
+        values["exit_thresholds"] = [on.get(index, NEVER) for index in range(len(network.exits))]
     names: Any = given.get("classes", cfg.get("label_names") or ())
     if "classes" in given and len(names) != count:
         raise InputError(f"classes has {len(names):,} names, but the network's output has shape {tuple(output.shape)}")
@@ -97,16 +106,37 @@ def _describe(network: nn.Module, shape: Sequence[int], output: Tensor, given: d
     return validate(Metadata, values)
 
 
+def _plain_onnx(network: nn.Module, shape: Sequence[int], cases: _Cases) -> tuple[bytes, str | None]:
+    """With how it differs from the network, if it does."""
+    model = own_onnx(network, ["batch", *map(int, shape)])
+    if model is not None and not _onnx_difference(model, cases):
+        return model, None
+    model = traced_onnx(network, [random_batch(_TRACED_BATCH, shape)], any_batch=True)
+    return model, _onnx_difference(model, cases)
+
+
+def _branching_onnx(network: EarlyExits, shape: Sequence[int], cases: _Cases) -> tuple[bytes, str | None]:
+    """The same, with early exits. The cases may all leave by one, so they are also sent to each in turn."""
+    on = list(network.thresholds)
+    ways = [network.thresholds, *(leaving_at(index, on) for index in [*on, len(network.exits)] if on)]
+    expected = [[(batch, network.forward_early(batch.clone(), way)[0]) for batch, _ in cases] for way in ways]
+    for traced in (False, True):
+        graphs = ExitGraphs(network, shape, traced)
+        problems = (_onnx_difference(graphs.graph(way), each) for way, each in zip(ways, expected, strict=True))
+        if not (problem := next(filter(None, problems), None)):
+            break
+    return graphs.graph(network.thresholds), problem
+
+
 def to_onnx(network: nn.Module, input_shape: Sequence[int], **given: Any) -> bytes:
     """The content of `write_onnx`'s file, for its keywords."""
     with private_randomness(), torch.autocast("cpu", enabled=False), exporting(network, "ONNX"):
         network, cases = _prepare(network, input_shape)
         metadata = _describe(network, input_shape, cases[0][1], {k: v for k, v in given.items() if v is not None})
-        model = own_onnx(network, ["batch", *map(int, input_shape)])
-        if model is None or _onnx_difference(model, cases):
-            model = traced_onnx(network, [random_batch(_TRACED_BATCH, input_shape)], any_batch=True)
-            if problem := _onnx_difference(model, cases):
-                raise InputError(f"no file was written, because ONNX Runtime disagrees with PyTorch: {problem}")
+        write: Any = _branching_onnx if isinstance(network, EarlyExits) else _plain_onnx
+        model, problem = write(network, input_shape, cases)
+        if problem:
+            raise InputError(f"no file was written, because ONNX Runtime disagrees with PyTorch: {problem}")
         return with_metadata(model, metadata)
 
 
@@ -140,6 +170,8 @@ def write_onnx(
 
 def write_exported(network: nn.Module, input_shape: Sequence[int], path: str | os.PathLike[str]) -> Path:
     """A file for `torch.export.load`, which wants its name to end in .pt2. Float32, with a free batch size."""
+    if isinstance(network, EarlyExits):
+        raise InputError("only ONNX files hold early exits. Write one, or give network.model, which has none")
     saved = io.BytesIO()
     with private_randomness(), torch.autocast("cpu", enabled=False), exporting(network, "an exported program"):
         network, cases = _prepare(network, input_shape)

@@ -11,7 +11,10 @@ from zoo.costs.onnx_export import open_session
 from zoo.costs.setups import Setup
 from zoo.costs.timing import Chain, interleave, summarise
 from zoo.deploy.runtime import OnnxModel
+from zoo.deploy.writers import to_onnx
+from zoo.exits import EarlyExits
 from zoo.inference.evaluate import VERSION, Selection, Warn, evaluate, scored_on
+from zoo.inference.exits import Tally
 from zoo.inference.saved import Saved
 from zoo.models.macs import count_macs
 from zoo.training.world import World
@@ -20,12 +23,20 @@ from zoo.util.console import printable
 SECONDS = 3.0
 
 
-def _chain(place: int, model: Any, runtime: Any) -> Chain:
-    batch, setup = random_batch(1, model.pretrained_cfg["input_size"]), Setup(runtime=runtime)
+def _chains(place: int, tally: Tally, runtime: Any) -> list[Chain]:
+    """One for each exit that images took, named by the model's place and that exit's share of them."""
+    model, setup = tally.model, Setup(runtime=runtime)
+    images = {(place, index, tally.share(index)): image for index, image in tally.examples.items()}
+    images = images or {(place, 0, 1.0): random_batch(1, model.pretrained_cfg["input_size"])}
     if isinstance(model, OnnxModel):
-        run = functools.partial(open_session(model.content, setup.threads).run, None)
-        return {model.input_name: batch.numpy()}, [(place, run)]
-    return inputs_for([batch], setup), [(place, step_for(copy.deepcopy(model), [batch], setup))]
+        content, name = model.content, model.input_name
+    elif isinstance(model, EarlyExits) and runtime == "onnxruntime":
+        content, name = to_onnx(model, model.pretrained_cfg["input_size"]), "input"
+    else:
+        step = step_for(copy.deepcopy(model), [next(iter(images.values()))], setup)
+        return [(inputs_for([image], setup), [(key, step)]) for key, image in images.items()]
+    run = functools.partial(open_session(content, setup.threads).run, None)
+    return [({name: image.contiguous().numpy()}, [(key, run)]) for key, image in images.items()]
 
 
 def _cost(model: Any) -> dict[str, int]:
@@ -45,12 +56,15 @@ def compare(pairs: Sequence[tuple[Saved, Selection]], world: World, runtime: str
         warn(
             "these runs hold out different images, so their accuracies differ by chance too. Give a test set as --data."
         )
-    rows = [evaluate(saved, images, world, warn) | _cost(saved.model) for saved, images in pairs]
+    tallies = [Tally(saved.model) for saved, _ in pairs]
+    rows = [evaluate(*pair, world, warn, tally) for pair, tally in zip(pairs, tallies, strict=True)]
     with private_randomness():
-        chains = [_chain(place, saved.model, runtime) for place, (saved, _) in enumerate(pairs)]
-        times = summarise(interleave(lambda _: chains, Setup(), SECONDS))
+        chains = [chain for place, tally in enumerate(tallies) for chain in _chains(place, tally, runtime)]
+        times: Any = summarise(interleave(lambda _: chains, Setup(), SECONDS))
     for place, (row, (saved, _)) in enumerate(zip(rows, pairs, strict=True)):
-        row |= {"ms": times[place].ms, "runtime": "onnxruntime" if isinstance(saved.model, OnnxModel) else runtime}
+        row |= _cost(saved.model) | row  # With early exits, the row has the mean MACs.
+        row["ms"] = sum(share * time.ms for (owner, _, share), time in times.items() if owner == place)
+        row["runtime"] = "onnxruntime" if isinstance(saved.model, OnnxModel) else runtime
     return {"version": VERSION, "models": rows}
 
 
@@ -78,3 +92,5 @@ def as_table(comparison: dict[str, Any]) -> Iterator[str]:
         aligned = (row[t].ljust(w) if t in ("model", "scored on") else row[t].rjust(w) for t, w in widths.items())
         yield "  ".join(aligned).rstrip()
     yield f"Scored on {rows[0]['scored on']}. " * shared + "Latency is for one image, on one thread of this CPU."
+    if any("exit_shares" in row for row in comparison["models"]):
+        yield "With early exits, latency and MACs are means over the images."

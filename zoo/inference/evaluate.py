@@ -17,6 +17,7 @@ from zoo.data.identity import difference, identify
 from zoo.data.load import open_divided, open_source
 from zoo.errors import InputError
 from zoo.inference.classes import match
+from zoo.inference.exits import Tally
 from zoo.inference.saved import Saved, context_for, warn_of_misfits
 from zoo.runs import rosters, seen
 from zoo.runs.accuracy import Confusion, by_class, interval, majority_warning
@@ -180,34 +181,38 @@ def _batches(context: Context, splits: Sequence[Split]) -> Iterator[Batch]:
             yield batch
 
 
-def evaluate(saved: Saved, images: Selection, world: World, warn: Warn) -> dict[str, Any]:
-    """What `zoo evaluate --json` prints."""
-    images = images.new_to(saved, warn)
+def evaluate(saved: Saved, images: Selection, world: World, warn: Warn, tally: Tally | None = None) -> dict[str, Any]:
+    """What `zoo evaluate --json` prints. A `tally` of the model is left with the images' exits."""
+    images, tally = images.new_to(saved, warn), tally or Tally(saved.model)
     source, first, places = images.source, images.splits[0], images.outputs(saved, warn)
     outputs = torch.zeros(len(source.classes), dtype=torch.int64)
     outputs[list(places)] = torch.tensor(list(places.values()))
     context, confusion = context_for(saved.model, images.settings, world, first), Confusion()
     warn_of_misfits(context.data, warn)
-    sums = score_sums(context, saved.model, _batches(context, images.splits), outputs.to(world.device), confusion)
+    sums = score_sums(context, tally, _batches(context, images.splits), outputs.to(world.device), confusion)
     score = Score.of(sums, first)
     if skipped := sorted(context.corrupt):
         warn(f"skipped {len(skipped):,} unreadable images, such as {skipped[0]}")
     classes = by_class(confusion, {output: source.classes[label] for label, output in places.items()})
     if warning := majority_warning(score.accuracy, classes, images.settings.balance_classes):
         warn(f"{saved.name}: {warning}")
-    return {
-        "version": VERSION,
-        "model": saved.name,
-        "data": source.name,
-        "split": images.name,
-        "images": score.images,
-        "classes": len(places),
-        "top1": score.accuracy,
-        "top5": sums[3].item() / score.images,
-        "loss": score.loss if np.isfinite(score.loss) else None,
-        "skipped_files": skipped,
-        "top1_interval": interval(score.accuracy, score.images),
-    } | classes
+    return (
+        {
+            "version": VERSION,
+            "model": saved.name,
+            "data": source.name,
+            "split": images.name,
+            "images": score.images,
+            "classes": len(places),
+            "top1": score.accuracy,
+            "top5": sums[3].item() / score.images,
+            "loss": score.loss if np.isfinite(score.loss) else None,
+            "skipped_files": skipped,
+            "top1_interval": interval(score.accuracy, score.images),
+        }
+        | classes
+        | tally.figures()
+    )
 
 
 def scored_on(found: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from zoo.deploy.runtime import OnnxModel
 from zoo.deploy.writers import to_onnx, write_exported
 from zoo.errors import InputError
+from zoo.exits import EarlyExits
 from zoo.inference.classes import output_names
 from zoo.inference.int8 import images_for, write_int8
 from zoo.inference.saved import Saved, open_model
@@ -21,6 +22,16 @@ from zoo.util.download import file_hash
 from zoo.util.files import atomic_write, check_writable, writing
 
 ONNX, INT8, PROGRAM = SUFFIXES = ".onnx", ".int8.onnx", ".pt2"
+
+
+def refuse_for_exits(saved: Saved, suffixes: Sequence[str]) -> None:
+    """ONNX Runtime would calibrate and quantize only the layers before the first `If`."""
+    for suffix, flag in ((INT8, "--int8"), (PROGRAM, "--torch-export")):
+        if isinstance(saved.model, EarlyExits) and suffix in suffixes:
+            raise InputError(
+                f"{saved.name} has early exits, which {flag} cannot write. Give --onnx alone, or save the model "
+                "without them: zoo.save_model(zoo.create_model(FOLDER).model, NEW_FOLDER)"
+            )
 
 
 def write_files(saved: Saved, paths: Mapping[str, Path], flags: dict[str, Any], force: bool = False) -> None:
@@ -56,6 +67,7 @@ def export_files(
     saved, mark = open_model(name, pretrained, width), "" if width is None else f"-w{width:g}"
     if isinstance(saved.model, OnnxModel):
         raise InputError(f"{name} is already exported. Give the run, saved model or name that it came from.")
+    refuse_for_exits(saved, suffixes)
     if (place := saved.place) is None:
         folder, stem = Path(), re.sub(r"[^\w.-]+", "_", name.rstrip("/").rpartition("/")[2]).strip("_.-")[-100:]
     else:

@@ -1,5 +1,6 @@
 """What a run says at its start, and the stage that scores, stores and says its result."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from zoo.costs.budget import shown
 from zoo.deploy.writers import to_onnx
 from zoo.errors import InputError
+from zoo.exits import EarlyExits
+from zoo.job.exits import exit_lines, settle_exits
 from zoo.job.phases import route_found
 from zoo.job.searching import estimator_options
 from zoo.job.state import Job
@@ -51,7 +54,8 @@ def announce(job: Job, phases: list[Phase]) -> None:
     if world.shares_gpus:
         console.warn("there are more ranks than GPUs, so ranks share them. One rank for each GPU is faster.")
     has_whole = isinstance(model, Supernet) and model.whole() is not None
-    if "distill" in settings.given and not (settings.teacher or has_whole or settings.routes != "one"):
+    teaches_itself = has_whole or settings.routes != "one" or isinstance(model, EarlyExits)
+    if "distill" in settings.given and not (settings.teacher or teaches_itself):
         console.warn("--distill has no effect without a --teacher")
     if isinstance(model, Supernet) and model.budget:
         cheapest, costliest = model.cost_range()
@@ -81,9 +85,12 @@ def finish(job: Job, loop: Loop, network: nn.Module) -> Result:
     world, step, first_step = job.world, loop.progress.step, job.saved["progress"]["step"] if job.saved else 0
     summary = world.broadcast_from_rank0(lambda: summary_at(job.folder, step) if first_step == step else None)
     if summary is None:
-        figures = _figures(job, loop, network) | {"resumed_from_step": first_step}
+        exits = settle_exits(job, network)  # Before the scoring, which their threshold decides.
+        figures = _figures(job, loop, network) | exits | {"resumed_from_step": first_step}
         seen = world.gather(job.context.task.seen(world.rank, world.size))
         summary = world.broadcast_from_rank0(lambda: _store(job, network, figures, loop.progress.found, seen))
+    elif isinstance(network, EarlyExits):
+        network.threshold = summary["exits"]["threshold"]
     _tell(job.console, summary, job.folder)
     record_data(network, job.data)
     return Result(network.eval(), summary, job.folder)
@@ -198,8 +205,10 @@ def _tell(console: Console, summary: Summary, folder: Path) -> None:
         console.say(f"Score ({summary['metric']}): {summary['score']:.4g} on {scored}")
     if summary["accuracy"] is not None:
         console.say(f"Accuracy: {summary['accuracy']:.2%} on {scored}")
-    for line in width_lines(summary):
+    for line in (*width_lines(summary), *exit_lines(summary)):
         console.say(line)
+    if (exits := summary.get("exits", {})) and exits["val_mean_ms"] > exits.get("target_ms", math.inf):
+        console.warn("no threshold reaches --exit-ms: this machine is slower than when the run began")
     if whole := summary.get("whole_val_accuracy"):
         console.say(f"On the val images it has {summary['val_accuracy']:.2%}, and the whole model {whole:.2%}")
     if summary.get("recall"):  # Not in a summary of release 0.1.0.

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import router
 from zoo.models.base import BlockNetwork
-from zoo.util.checks import channel_count, survivals
+from zoo.util.checks import channel_count, check_int, survivals
 
 WIDTHS = (16, 32, 64)
 
@@ -86,8 +86,11 @@ def cifar_resnet(
     num_classes: int = 10,
     in_chans: int = 3,
     *,
+    blocks: int | None = None,
     drop_rate: float = 0.5,
     dropout: float = 0.0,
     seed: int | None = None,
 ) -> nn.Module:
+    """`blocks`, the number in each of the three groups, gives another depth than the name's."""
+    depth = depth if blocks is None else 6 * check_int("blocks", blocks, 1, 200) + 2
     return router.attach(CifarResNet(depth, num_classes, in_chans, drop_rate, dropout), seed=seed)

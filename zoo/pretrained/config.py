@@ -14,10 +14,10 @@ from zoo.models.timm_terms import from_timm_terms, to_timm_terms
 from zoo.util.checks import MAX_CLASSES, MAX_IMAGE_SIZE, MAX_IN_CHANS, short_repr
 from zoo.util.schema import ONE_OR_MORE, Float, Int, Range, Rate, Schema, check_version, entries, validate, within
 
-VERSION = 2  # Added pixel_range. A model without one is still written as version 1, which every release reads.
+VERSION = 3  # 2 added pixel_range, and 3 exits. A model is written in the oldest version that holds it.
 CONFIG_NAME = "config.json"
 WEIGHTS_NAME = "model.safetensors"
-_OWN_FIELDS = {"version", "weights", "stochastic_depth", "reset_pool", "elastic", "pixel_range"}
+_OWN_FIELDS = {"version", "weights", "stochastic_depth", "reset_pool", "elastic", "pixel_range", "exits"}
 DATA_KEYS = (
     *("input_size", "mean", "std", "pixel_range", "interpolation", "crop_pct", "crop_mode"),
     *("test_input_size", "test_crop_pct"),
@@ -43,6 +43,7 @@ class Config:
     weights_hash: str | None = None
     by_timm: bool = False  # timm wrote it, so its weights may be under any name that timm looks for.
     elastic: dict[str, Any] | None = None  # How its blocks are pruned; see zoo.supernets.elastic.stored.
+    exits: dict[str, Any] | None = None  # Its early exits; see zoo.exits.stored.
 
 
 class _PretrainedCfg(Schema):
@@ -94,6 +95,7 @@ class _File(Schema):
     block_drop_rates: Annotated[list[Rate], Field(fail_fast=True)] | None = None
     per_sample: StrictBool = False
     elastic: dict[str, Any] | None = None
+    exits: dict[str, Any] | None = None
     reset_pool: Literal["", "avg", "max", "avgmax", "catavgmax", "token", "map", "fast", "fastavg"] | None = None
     weights: _Weights = Field(default_factory=_Weights)
 
@@ -151,7 +153,8 @@ def parse_config(values: dict[str, Any]) -> Config:
     options, digest = from_timm_terms(args, file.block_drop_rates or file.stochastic_depth), file.weights.sha256
     options |= {"per_sample": True} if file.per_sample else {}
     stored = file.reset_pool, file.weights.file, digest and f"sha256:{digest.lower()}"
-    return Config(file.architecture, file.num_classes, channels, options, cfg, *stored, by_timm, file.elastic)
+    changes = file.elastic, file.exits
+    return Config(file.architecture, file.num_classes, channels, options, cfg, *stored, by_timm, *changes)
 
 
 def format_config(config: Config) -> str:
@@ -159,7 +162,7 @@ def format_config(config: Config) -> str:
     cfg, (args, stochastic_depth) = dict(config.pretrained_cfg), to_timm_terms(config.options)
     per_sample = args.pop("per_sample", None) or None
     values = {
-        "version": VERSION if cfg.get("pixel_range") else 1,
+        "version": 3 if config.exits else 2 if cfg.get("pixel_range") else 1,
         "architecture": config.architecture,
         "num_classes": config.num_classes,
         "model_args": dict(sorted(args.items())),
@@ -167,6 +170,7 @@ def format_config(config: Config) -> str:
         "per_sample": per_sample,
         "reset_pool": config.reset_pool,
         "elastic": config.elastic,
+        "exits": config.exits,
         "label_names": cfg.pop("label_names", None),
         "pixel_range": cfg.pop("pixel_range", None),
         "pretrained_cfg": dict(sorted(cfg.items())),

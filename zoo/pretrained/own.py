@@ -11,6 +11,8 @@ import router
 from router.gate_base import named_gates
 from zoo.costs import open_table
 from zoo.errors import InputError, naming
+from zoo.exits import EarlyExits
+from zoo.exits.stored import stored_threshold
 from zoo.extraction.copying import unwrapped
 from zoo.extraction.fixing import checked_route, subnet_of
 from zoo.migrations.tables import own_model_of_run
@@ -40,6 +42,7 @@ class _File(Schema):
     route: dict[str, Count] = {}  # noqa: RUF012
     search: _Search | None = None
     layers: dict[str, str] | None = None
+    threshold: Any = None  # Of its early exits.
     pretrained_cfg: dict[str, Any] = {}  # noqa: RUF012
 
 
@@ -54,6 +57,8 @@ def format_own(model: Any, cfg: dict[str, Any]) -> str:
         values["search"] = model.search_options() | {"latency_table": model.cost_table.to_dict()}
     else:
         values["route"] = model.zoo_route
+    if isinstance(model, EarlyExits):
+        values["threshold"] = stored_threshold(model)
     values["pretrained_cfg"] = {key: value for key, value in cfg.items() if key in (*DATA_KEYS, "label_names")}
     return json.dumps(values | {"layers": layers_of(model)}, indent=2) + "\n"
 
@@ -89,6 +94,8 @@ def open_own(path: Path, model: nn.Module, seed: int | None) -> Any:
             )
         if stored.layers and (difference := layer_difference(stored.layers, layers_of(result))):
             raise InputError(f"the model that was saved is not made from this one: {difference}")
+        if isinstance(result, EarlyExits):
+            result.threshold = stored.threshold
         for key in router.strip(result.state_dict()).keys() - state.keys():
             raise InputError(f"its weights do not fit this model: they have no {key}")
         try:

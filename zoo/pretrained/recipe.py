@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from zoo.errors import InputError
+from zoo.exits import EarlyExits, without_exits
+from zoo.exits.stored import entry_of
 from zoo.models import from_timm
 from zoo.models.base import BlockNetwork
 from zoo.models.from_torchvision import torchvision_names
@@ -42,21 +44,22 @@ def pool_of(model: nn.Module) -> str | None:
     return None
 
 
-def _found_recipe(model: Any, elastic: dict[str, Any]) -> Recipe | None:
-    """For a network pruned from a model that timm or torchvision built: the name that gives the same layers, if any."""
+def _found_recipe(model: Any, elastic: dict[str, Any] | None) -> Recipe | None:
+    """For a model that timm or torchvision built, and that we changed: the name that gives the same layers, if any."""
     name, size = model.pretrained_cfg.get("architecture"), tuple(model.pretrained_cfg["input_size"][1:])
     by_timm = {name: from_timm.size_option(name, size)} if name and from_timm.is_timm_name(name) else {}
     for name, options in (by_timm or {name: {} for name in torchvision_names(like=model)}).items():
         with suppress(InputError), torch.device("meta"):
             twin = build(name, _num_classes(model), model.in_chans, options, size, None)
-            reshape(twin, parse_layout(elastic))
+            if elastic:
+                reshape(twin, parse_layout(elastic))
             if layers_of(twin) == layers_of(model):
                 return Recipe(name, options, pool_of(twin), inherited=True)
     return None
 
 
-def _recipe(model: Any, elastic: dict[str, Any] | None) -> Recipe:
-    recipe: Recipe | None = vars(model).get("zoo_recipe") or (_found_recipe(model, elastic) if elastic else None)
+def _recipe(model: Any, elastic: dict[str, Any] | None, changed: bool) -> Recipe:
+    recipe: Recipe | None = vars(model).get("zoo_recipe") or (_found_recipe(model, elastic) if changed else None)
     if hasattr(model, "registered_as"):  # It may never have passed through create_model.
         options = model.options() | (model.search_options() if isinstance(model, Supernet) else {})
         pool = getattr(model, "own_pool", "avg") if isinstance(model, BlockNetwork) else pool_of(model)
@@ -79,9 +82,14 @@ def _num_classes(model: Any) -> int:
 
 def describe(model: Any) -> Config:
     """The config that builds the model as it now is. Published accuracy is left out: the weights may have moved."""
-    elastic = layout_of(model)
+    exits = entry_of(model) if isinstance(model, EarlyExits) else None
+    elastic = layout_of(model := without_exits(model))
     model = model.model if isinstance(model, Elastic) else model
-    recipe, num_classes, own = _recipe(model, elastic), _num_classes(model), model.pretrained_cfg
+    recipe, num_classes, own = (
+        _recipe(model, elastic, bool(elastic or exits)),
+        _num_classes(model),
+        model.pretrained_cfg,
+    )
     keys = DATA_KEYS + _TIMM_KEYS + (_CREDIT_KEYS if recipe.inherited else ())
     cfg = {key: own[key] for key in keys if own.get(key) is not None}
     if num_classes and len(own.get("label_names") or ()) == num_classes:
@@ -89,4 +97,4 @@ def describe(model: Any) -> Config:
     unsaved = ("seed", "dtype", "pretrained", "checkpoint_path", "cache_dir", "device")  # They built no layer.
     options = {key: value for key, value in recipe.options.items() if not key.startswith(unsaved)}
     pool = None if pool_of(model) == recipe.pool else pool_of(model)
-    return Config(recipe.architecture, num_classes, model.in_chans, options, cfg, pool, elastic=elastic)
+    return Config(recipe.architecture, num_classes, model.in_chans, options, cfg, pool, elastic=elastic, exits=exits)

@@ -54,6 +54,7 @@ def write_report(folder: str | os.PathLike[str], summary: Summary) -> Path:
         stages=network.stages(folder, summary),
         gates=network.gates(summary, history) if searched else None,
         tradeoffs=curves.tradeoffs(summary, history, exports, val_images) if searched else [],
+        exit_chart=curves.exit_chart(summary, val_images),
         curves=curves.over_steps(history, summary.get("metric")),
     )
     return atomic_write(folder / REPORT, re.sub(r"(?<=>)\n\s*(?=<)", "", page))

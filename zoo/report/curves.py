@@ -82,6 +82,25 @@ def _front_chart(
     return chart(title, series, x_name, percent=True)
 
 
+def exit_chart(summary: Summary, images: int | None) -> Chart | None:
+    """What each threshold of a model's early exits gives."""
+    if not (exits := summary.get("exits")):
+        return None
+
+    def dot(name: str, point: Point, style: str, meaning: str) -> Series:
+        return Series(
+            name, [[point]], style, False, True, meaning, {point: interval(point[1], images)} if images else {}
+        )
+
+    curve = [(ms, accuracy) for _, ms, accuracy in exits["val_tradeoff"]]
+    series = [
+        Series("thresholds", [curve], meaning="from 0, where all images leave at the first exit, upwards"),
+        dot("exits off", (exits["whole_ms"], exits["val_whole_accuracy"]), "third", "the whole model, for every image"),
+        dot("this run's model", (exits["val_mean_ms"], summary["val_accuracy"]), "second", "the threshold that it has"),
+    ]
+    return chart("Validation accuracy against mean latency", series, "mean ms for one image", percent=True)
+
+
 def tradeoffs(summary: Summary, history: History, exports: Sequence[Export], images: int | None) -> list[Chart]:
     if summary["val_accuracy"] is None:  # The user's own metric.
         return list(filter(None, [_budget_chart(summary, history)]))
