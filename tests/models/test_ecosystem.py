@@ -1,6 +1,7 @@
 """timm's interface, torch.hub, the import itself, and the `list` and `download` commands."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -94,7 +95,9 @@ def test_importing_starts_nothing_and_downloads_nothing(tmp_path):
 
 def test_list_groups_the_names_and_prints_what_is_dynamic_their_sizes_and_their_weights(capsys, cache, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.delitem(registry.REGISTRY, "sd_resnet1202")  # As slow as all the others.
+    for name in zoo.list_models("*_resnet*"):
+        if not name.endswith("net20"):  # The larger ones take seconds to build.
+            monkeypatch.delitem(registry.REGISTRY, name)
     assert _run("list") == 0
     groups = {}
     for paragraph in capsys.readouterr().out.split("\n\n")[1:-1]:
@@ -110,6 +113,7 @@ def test_list_groups_the_names_and_prints_what_is_dynamic_their_sizes_and_their_
     assert rows["proxyless_mobile"].startswith("3x224x224 4.08M 320M 74.6% none stated")
     assert rows["ofa_note10_64ms"].startswith("3x260x260 - - 80.2%")
     assert rows["sd_resnet20"] == "3x32x32 0.27M 41M - - none"
+    assert re.fullmatch(r"3x32x32 0\.2\dM 2\.\dM-41M - - none", rows["slim_resnet20"])
 
 
 def test_list_takes_a_pattern(capsys):

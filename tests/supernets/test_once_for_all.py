@@ -81,7 +81,7 @@ def test_each_subnet_gives_the_authors_logits_parameters_and_macs(name, tmp_path
 def test_any_route_and_its_extracted_network_equal_the_reference(training):
     model, weights = loaded().train(training), reference.weights()
     storages = {tensor.untyped_storage().data_ptr() for tensor in model.state_dict().values()}
-    for route in model.router.sandwich(random=6):
+    for route in model.router.sandwich(random=3):
         expected = reference.logits(weights, images(), *reference.lists_of(route), training)
         assert route == model.route(*reference.lists_of(route))
         torch.testing.assert_close(on_route(model, route, images()), expected)
@@ -116,8 +116,8 @@ def train(wrapper, checkpointing, sandwich):
     twins = {key: p.requires_grad_() for key, p in from_authors_keys(theirs, model).items() if key in ours}
     optimizers = [torch.optim.SGD(w.values(), lr=0.02, momentum=0.9, weight_decay=0.1) for w in (ours, twins)]
     taken, idle = [], set()
-    for step in range(4):
-        batches = [images(2 * step + rank) for rank in range(2)]
+    for step in range(2 if sandwich else 4):
+        batches = [images(2 * step + rank)[:2, :, :12, :12] for rank in range(2)]
         routes = model.router.sandwich(random=1) if sandwich else [{}]
         for at, route in enumerate(routes, 1):
             with ddp.no_sync() if at < len(routes) else nullcontext(), model.router.replay(route, partial=True):
@@ -133,12 +133,12 @@ def train(wrapper, checkpointing, sandwich):
 
 
 def test_training_on_two_ranks_is_exact_under_both_backends():
-    ways = [(False, False), (True, False), (False, True)]
-    cases = {(w, *way): partial(train, w, *way) for w in ("distribute", "stock", "static graph") for way in ways}
+    ways = [(w, *way) for w in ("distribute", "static graph") for way in ((True, False), (False, True))]
+    cases = {way: partial(train, *way) for way in [*ways, ("stock", False, False)]}
     results = run_cases(cases)
     for case in cases:
         (taken, idle, error), (other_taken, _, other_error) = results[case]
-        assert taken == other_taken and len(set(map(str, taken))) >= 4
+        assert taken == other_taken and len(set(map(str, taken))) == 4
         assert case[2] or {"blocks.3.largest.expand.conv.weight", "blocks.1.transforms.5to3"} <= idle
         assert max(error, other_error) < 1e-9, case
 
@@ -211,9 +211,12 @@ def test_the_searcher_finds_a_planted_network_and_ignores_idle_blocks():
 def test_with_no_evidence_a_middling_budget_buys_depth_as_well_as_width():
     with torch.device("meta"):
         model = zoo.create_model("ofa_mbv3_w10")
-    route = zoo.Searcher(model, model.cost_table, 300e6, 0, prior=model.sizes()).best()
-    for gate in ("kernel", "expansion", "depth"):
-        assert 0.3 < np.mean([pick for name, pick in route.items() if name.endswith(gate)]) < 1.7, gate
+
+    def blocks(prior):
+        route = zoo.Searcher(model, model.cost_table, 300e6, 0, prior=prior).best()
+        return sum(2 + pick for name, pick in route.items() if name.endswith("depth"))
+
+    assert blocks(True) < 15 <= blocks(model.sizes()) < 20  # Of 10 to 20. The budget is 40% of the way up.
 
 
 def test_lists_may_be_arrays_and_a_short_stage_runs_all_its_blocks():

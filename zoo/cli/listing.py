@@ -4,13 +4,13 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from router import Value
 from router.gate_base import named_gates
 from zoo.errors import InputError
 from zoo.factory import create_model
+from zoo.models.layers import layers_of
 from zoo.models.macs import count_macs
+from zoo.models.network import Network
 from zoo.models.own_names import PACKAGED
 from zoo.pretrained.catalog import PUBLISHED, default_cfg, packaged_folder
 from zoo.pretrained.config import CONFIG_NAME
@@ -33,6 +33,8 @@ def _macs(model: Any) -> Sequence[float]:
     if isinstance(model, Supernet):
         return model.cost_range()
     size = model.pretrained_cfg["input_size"]
+    if isinstance(model, Network):  # Formulas are quicker than counting.
+        return [sum(layer.macs for layer in layers_of(model.architecture, size[-1], size[0], model.num_classes)) / 1e6]
     if not any(isinstance(gate, Value) for gate in named_gates(model).values()):
         return [count_macs(model, size) / 1e6]
     ends = []
@@ -45,8 +47,7 @@ def _macs(model: Any) -> Sequence[float]:
 def _sizes(name: str) -> tuple[str, str]:
     if name in PUBLISHED and PUBLISHED[name].config:  # Listing downloads nothing.
         return "-", "-"
-    with torch.device("meta"):
-        model = create_model(name)
+    model = create_model(name)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     return f"{parameters / 1e6:.2f}M", "-".join(f"{macs:,.{int(macs < 10)}f}M" for macs in _macs(model))
 
