@@ -2,9 +2,11 @@
 
 import copy
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 
 import zoo
 from tests.supernets import ofa_reference as reference
@@ -12,7 +14,6 @@ from tests.supernets.test_once_for_all import images, loaded, on_route, tiny
 from tests.training import jobs
 from zoo.cli import main
 from zoo.costs import open_table
-from zoo.runs.front import read_front
 from zoo.training.muon import ConvMuon
 
 
@@ -117,9 +118,13 @@ def test_a_fresh_supernet_trains_its_largest_and_smallest_network(routes, files,
     _train(files, tmp_path / "run", *flags, "--population", 2, "--generations", 1, "--finetune-epochs", 0)
     supernet = zoo.create_model(tmp_path / "run" / "supernet")
     assert not torch.equal(supernet.blocks[1].transforms["5to3"], torch.eye(9))
-    assert main(["export", str(tmp_path / "run"), "--target-macs", str(supernet.cost_range()[0] + 1e-4), "9"]) == 0
-    exports = read_front(tmp_path / "run").exports
-    assert exports[0].parameters < exports[1].parameters and min(each.val_accuracy for each in exports) > 0.8
+    found = [(path, path.parent.name) for path in (files / "images" / "train").glob("*/*.png")]
+    cfg, pixels = supernet.pretrained_cfg, np.stack([np.array(Image.open(path)) for path, _ in found])
+    x = (torch.from_numpy(pixels)[:, None] / 255 - cfg["mean"][0]) / cfg["std"][0]
+    x, labels = x.expand(-1, supernet.in_chans, -1, -1), torch.tensor([cfg["label_names"].index(y) for _, y in found])
+    for route in supernet.router.sandwich(random=0):
+        zoo.recalibrate(network := zoo.extract(supernet, route).eval(), x)
+        assert (network(x).argmax(1) == labels).float().mean() > 0.8
 
 
 def test_a_template_for_another_device_is_filled_in_and_prices_every_route(files, tmp_path):

@@ -76,6 +76,8 @@ class OnceForAll(Layered):
     """
 
     registered_as = "once_for_all"
+    # A few hundred scores cannot rank all its options, and networks for other budgets would then be arbitrary.
+    search_defaults = Layered.search_defaults | {"prior": True}
     keeps_order = False  # Of its channels, when it is shrunk. Smaller networks that have been trained depend on it.
 
     def __init__(
