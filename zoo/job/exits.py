@@ -31,10 +31,8 @@ def check_exit_flags(job: Job) -> None:
 def with_exits(job: Job) -> Any:
     """On rank 0. The model with the exits that the flags ask for, or that it came with. They are off until the end."""
     settings, model, count = job.settings, job.model, job.settings.early_exits
-    if not isinstance(model, EarlyExits) and any(isinstance(module, EarlyExits) for module in model.modules()):
-        raise InputError(
-            f"{settings.model} has early exits, so it cannot be searched. Search first, and add them after."
-        )
+    if job.origin.searches and any(isinstance(module, EarlyExits) for module in model.modules()):
+        raise InputError("a model with early exits cannot be searched. Search first, and add the exits after.")
     if isinstance(model, EarlyExits) and count not in (None, len(model.exits)):
         model = routed_copy(without_exits(model), settings.seed)
     if count and not isinstance(model, EarlyExits):
