@@ -154,6 +154,15 @@ def test_a_route_computes_only_its_own_network_and_its_kernels():
     assert model.cost_table.range() == tuple(map(model.cost_table, reversed(model.router.sandwich(random=0))))
 
 
+def test_price_counts_its_networks_at_any_size_and_batch():
+    model, x = tiny().eval(), torch.zeros(3, 3, 21, 21)
+    counted, parameters = zoo.price(model, x), zoo.price(model, x, "parameters")
+    for route in model.router.sandwich(random=1):
+        network = zoo.extract(model, route)
+        assert (counted(route), parameters(route)) == (macs(network, x), sum(map(torch.numel, network.parameters())))
+    assert model.input_size == (3, 16, 16)
+
+
 def test_it_survives_saving_and_copying_and_its_network_opens_as_a_plain_one(tmp_path):
     model, x = loaded().float().eval(), images().float()
     model.merits = {gate: [0.5, 2.0, -1.0] for gate in model.gates()}

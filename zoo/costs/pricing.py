@@ -131,8 +131,10 @@ def price(
 def _of_supernet(supernet: Any, example: Any, unit: Unit, setup: Setup, seconds: float) -> CostTable:
     """What counts is its subnets, which may be cheaper than the supernet is on their routes."""
     gates, shape = named_gates(supernet), getattr(example, "shape", None)
-    if shape == (setup.batch_size, *supernet.input_size) and unit != "parameters" and gates == supernet.gates():
-        with private_randomness(usable_device(setup)):
+    with private_randomness(usable_device(setup)):
+        if hasattr(supernet, "costs_for") and (known := supernet.costs_for(tuple(shape or ()), unit, setup, seconds)):
+            return known
+        if shape == (setup.batch_size, *supernet.input_size) and unit != "parameters" and gates == supernet.gates():
             return supernet.time_costs(setup, seconds) if unit == "ms" else supernet.count_costs()
     if unit == "ms":
         twin = copy_of(supernet).to(setup.device)

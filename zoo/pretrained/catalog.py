@@ -82,9 +82,10 @@ PUBLISHED = {
 
 def name_for(authors_id: str) -> str | None:
     """Our name for what its authors call `pixel1_lat@20ms_top1@71.4_finetune@25`, or by another file's name."""
-    spelt = authors_id.replace("@", "-")
-    theirs = {net.file: name for name, net in (*SUPERNETS.items(), *published_mcunet.NETWORKS.items())}
-    return (theirs | {net.folder: name for name, net in SPECIALISED.items()}).get(spelt)
+    theirs = {net.folder: name for name, net in SPECIALISED.items()}
+    theirs |= {net.file: name for name, net in SUPERNETS.items()}
+    theirs |= {net.file: name for name, net in published_mcunet.NETWORKS.items()}
+    return theirs.get(authors_id.replace("@", "-"))
 
 
 def packaged_folder(name: str) -> Path:

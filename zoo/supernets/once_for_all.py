@@ -1,18 +1,18 @@
 """The Once-for-All supernet (Cai et al., 2020): one set of weights for every kernel size, expansion ratio and depth."""
 
+import copy
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import AfterValidator
 from torch import nn
 
 import router
-from zoo.costs import CostTable, Route
+from zoo.costs import CostTable, Route, Setup
 from zoo.errors import InputError, naming
 from zoo.extraction.copying import copy_of
 from zoo.models.architecture import MAX_BLOCKS, Architecture, Block, Expansion, Kernel
@@ -24,49 +24,11 @@ from zoo.supernets import shrinking
 from zoo.supernets.elastic_mbconv import Depth, ElasticMBConv
 from zoo.supernets.layered import CALIBRATION_NETWORKS, Layered
 from zoo.supernets.mbconv_slicing import sort_channels, start_as
-from zoo.util.checks import check_number, short_repr
-from zoo.util.schema import ONE_OR_MORE, Int, entries, validate, within
+from zoo.supernets.ofa_options import index_of, one_for_each, rising, stages_of
+from zoo.util.checks import check_number
+from zoo.util.schema import Int, within
 
-_MOST_OPTIONS = 8
 _BLOCK_ITSELF = 0.5  # The prior of a block that may be left out, beside that of its options. As in `prior_merits`.
-
-
-def _rising(name: str, kind: Any, values: Any) -> tuple[Any, ...]:
-    options = Annotated[tuple[kind, ...], entries(1, _MOST_OPTIONS), ONE_OR_MORE, AfterValidator(frozenset)]
-    return tuple(sorted(validate(options, values, name)))
-
-
-def _stages(architecture: Architecture) -> tuple[list[Block], list[list[Block]]]:
-    """The leading blocks of expansion 1, which are fixed, and then each block with the residual ones that follow it."""
-    fixed, stages = list[Block](), list[list[Block]]()
-    for in_width, block in architecture.with_inputs():
-        if block.name or block.mid or (block.expansion == 1 and stages):
-            raise InputError(f"{block} cannot be elastic: it must be an MBConv block with an expansion ratio above 1")
-        if block.expansion == 1:
-            fixed.append(block)
-        elif stages and block.residual and block.keeps_shape(in_width):
-            stages[-1].append(block)
-        else:
-            stages.append([block])
-    if not stages:
-        raise InputError("it has no block with an expansion ratio above 1, so nothing can be elastic")
-    return fixed, stages
-
-
-def _each(name: str, given: Any, count: int, what: str) -> list[Any]:
-    """One value for each block or stage, from a list or from one value for all."""
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        return [given] * count
-    if len(values := list(given)) != count:
-        raise InputError(f"{name} must be one value, or one for each of the {count} {what}; not {len(values)} values")
-    return values
-
-
-def _index(name: str, value: Any, options: Sequence[Any]) -> int:
-    if isinstance(value, bool) or value not in options:
-        raise InputError(f"{name} is {short_repr(value)}, and must be one of {', '.join(map(str, options))}")
-    return options.index(value)
 
 
 class OnceForAll(Layered):
@@ -93,7 +55,7 @@ class OnceForAll(Layered):
         bn_eps: float,
     ) -> None:
         with naming("architecture"):
-            fixed, stages = _stages(architecture)
+            fixed, stages = stages_of(architecture)
         stages = [[replace(b, kernel=kernels[-1], expansion=expansions[-1]) for b in s[: depths[-1]]] for s in stages]
         largest = replace(architecture, blocks=(*fixed, *(block for stage in stages for block in stage)), zeros=())
         inputs = largest.with_inputs()
@@ -126,21 +88,21 @@ class OnceForAll(Layered):
         """
         blocks, route = self._elastic(), {}
         for gate, given, options in (("kernel", kernels, self.kernels), ("expansion", expansions, self.expansions)):
-            values = _each(f"{gate}s", options[-1] if given is None else given, len(blocks), "blocks")
+            values = one_for_each(f"{gate}s", options[-1] if given is None else given, len(blocks), "blocks")
             for at, (name, value) in enumerate(zip(blocks, values, strict=True)):
-                route[f"{name}.{gate}"] = _index(f"{gate}s[{at}]", value, options)
+                route[f"{name}.{gate}"] = index_of(f"{gate}s[{at}]", value, options)
         starts = [at for at, block in enumerate(blocks.values()) if block.place == 0]
-        values = _each("depths", self.depths[-1] if depths is None else depths, len(starts), "stages")
+        values = one_for_each("depths", self.depths[-1] if depths is None else depths, len(starts), "stages")
         for at, ((start, end), value) in enumerate(zip(pairwise([*starts, len(blocks)]), values, strict=True)):
             own = sorted({min(depth, end - start) for depth in self.depths})
-            _index(f"depths[{at}]", value, sorted({*own, *self.depths}))
+            index_of(f"depths[{at}]", value, sorted({*own, *self.depths}))
             route[f"{list(blocks)[start]}.depth"] = own.index(min(value, end - start))
         return {name: route[name] for name in self.gates()}
 
     def _running(self, route: Route) -> list[tuple[Any, Block]]:
         """The modules that run on the route, each with the block that it runs as."""
         route, running = self.checked(route), list[tuple[Any, Block]]()
-        value = {gate: gate.values[route[name]] for name, gate in self.gates().items()}  # type: ignore[index]
+        value: Any = {gate: gate.values[route[name]] for name, gate in self.gates().items()}  # type: ignore[index]
         for module, block in zip(self.blocks, self.largest.blocks, strict=True):
             if not isinstance(module, ElasticMBConv):
                 running.append((module, block))
@@ -189,6 +151,19 @@ class OnceForAll(Layered):
     def count_costs(self) -> CostTable:
         """The MACs of its networks. The supernet also spends a few on transforming kernels."""
         return self._macs_by_formula()
+
+    def costs_for(self, shape: tuple[int, ...], unit: str, setup: Setup, seconds: float) -> CostTable | None:
+        """For `zoo.price`: by layer, for any square images. Trying routes would take minutes with so many gates."""
+        if unit == "parameters":
+            counts = {layer: sum(map(torch.numel, m.parameters())) for layer, m in self._modules_by_layer().items()}
+            return self._by_layer(CostTable("parameters"), counts)  # type: ignore[arg-type]
+        if len(shape) != 4 or shape[1:] != (self.in_chans, shape[2], shape[2]):
+            return None
+        resized = copy.copy(self)  # It shares the modules.
+        resized.image_size, resized.input_size = shape[2], shape[1:]
+        if unit == "ms":
+            return resized.time_costs(setup, seconds)
+        return resized._by_layer(CostTable("macs"), {layer: shape[0] * layer.macs for layer in resized.each_layer()})
 
     def _calibration_routes(self) -> list[dict[str, int]]:
         """Each gate's option is binomial, so the routes grow evenly from the smallest to the largest."""
@@ -279,8 +254,8 @@ def once_for_all(
     """The supernet with the widths, strides and activations of `architecture`, which is in its text form."""
     with naming("architecture"):
         parsed = Architecture.parse(architecture)
-    kernels, expansions = _rising("kernels", Kernel, kernels), _rising("expansions", Expansion, expansions)
-    depths = _rising("depths", Annotated[Int, within(1, MAX_BLOCKS)], depths)
+    kernels, expansions = rising("kernels", Kernel, kernels), rising("expansions", Expansion, expansions)
+    depths = rising("depths", Annotated[Int, within(1, MAX_BLOCKS)], depths)
     if expansions[0] == 1:
         raise InputError("expansions must be above 1: a block with expansion 1 has no expanding layer to share")
     sizes = image_size, num_classes, in_chans, dropout, check_number("bn_eps", bn_eps, 1e-12, 1)
