@@ -28,7 +28,7 @@ def test_a_config_with_a_byte_order_mark_crlf_and_extra_keys_loads(tmp_path, sav
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [
-        ("version", 3, "version is 3.*upgrade"),
+        ("version", 4, "version is 4.*upgrade"),
         ("version", ..., "version is missing"),
         ("architecture", ..., "architecture is missing"),
         ("architecture", "sd_resnet1000000", "architecture 'sd_resnet1000000' is no model"),

@@ -122,7 +122,7 @@ def test_a_file_of_version_1_opens_and_gives_what_arithmetic_says(tmp_path, caps
     ("changes", "words"),
     [
         ({"pixel_range": [5, 5]}, "pixel_range must go from"),
-        ({"version": 3}, "upgrade dynamic-zoo"),
+        ({"version": 4}, "upgrade dynamic-zoo"),
         ({"labels": ["a"]}, "1 labels"),
         ({"std": [0, 1, 1]}, "std[0] must"),
         ({"mean": [0]}, "each of 3 channels"),

@@ -67,8 +67,8 @@ def _time(network: EarlyExits, input_size: Sequence[int], setup: Setup) -> ExitC
     given: Any
     with private_randomness(usable_device(setup)):
         if setup.runtime == "torch":
-            given = placed(image, usable_device(setup))
-            steps = [partial(as_trained(twin, setup).forward_early, thresholds=way) for way in ways]
+            given, twin = placed(image, usable_device(setup)), as_trained(twin, setup)
+            steps = [partial(twin.forward_early, thresholds=way) for way in ways]
         else:
             with exporting(network, "ONNX"):
                 graphs, given = ExitGraphs(twin.cpu(), input_size), {"input": image.numpy()}
