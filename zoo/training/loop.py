@@ -20,7 +20,7 @@ from zoo.tasks import Score
 from zoo.training import advice
 from zoo.training.context import Context
 from zoo.training.phase import Phase, PhaseRunner
-from zoo.training.scoring import validate
+from zoo.training.scoring import score
 from zoo.training.world import Stopped, requested_stop
 from zoo.util.console import Console
 
@@ -158,10 +158,20 @@ class Loop:
                 self._console.say(f"Saved step {self.saved_step}. Continue with: {advice.resume_flags(self._folder)}")
             raise
 
+    def _scores(self, model: Any) -> tuple[Score, dict[str, Score]]:
+        """The model's score and, if it has `scored_routes` as a slimmable network does, each one's by name."""
+        context, scores = self._context, {}
+        if not hasattr(model, "scored_routes"):
+            return score(context, model, context.data.val), {}
+        for name, route in model.scored_routes().items():
+            with model.router.replay(route):
+                scores[name] = score(context, model, context.data.val)
+        return scores[name], scores
+
     def _validate(self, runner: PhaseRunner) -> None:
         progress, values = self.progress, Row()
         self._log(runner)
-        scores, told = {name: validate(self._context, model) for name, model in runner.contenders().items()}, []
+        scores, told = {name: self._scores(model) for name, model in runner.contenders().items()}, []
         progress.validated, progress.stale = progress.phase_step, progress.stale + 1
         if self._context.settings.keep == "last":
             progress.best = None

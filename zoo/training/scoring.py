@@ -62,17 +62,6 @@ def score(
     return Score.of(context.world.sum(sums), split)
 
 
-def validate(context: Context, model: Any) -> tuple[Score, dict[str, Score]]:
-    """Collective. The model's score and, if it has `scored_routes` as a slimmable network does, each one's by name."""
-    if not hasattr(model, "scored_routes"):
-        return score(context, model, context.data.val), {}
-    scores = {}
-    for name, route in model.scored_routes().items():
-        with model.router.replay(route):
-            scores[name] = score(context, model, context.data.val)
-    return scores[name], scores
-
-
 def recalibration_batches(context: Context, images: int) -> Iterator[Any]:
     count = -(-min(images, len(context.data.train)) // context.settings.batch_size)
     with closing(context.training(context.data.train, "recalibrate", plain=True)) as batches:
