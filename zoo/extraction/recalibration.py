@@ -67,7 +67,7 @@ def recalibrate(model: nn.Module, inputs: Any) -> None:
             size = next((len(x) for x in tensors_in((args, kwargs)) if x.ndim), 1)
             for norm in norms:
                 norm.momentum = size / max(1, done + size)
-            model(*args, **kwargs)
+            getattr(model, "forward_all", model)(*args, **kwargs)  # With early exits, no sample may leave.
             done += size
         if norms and not done:
             raise InputError("inputs holds no batches, so there is nothing to measure the statistics on")
