@@ -226,6 +226,7 @@ def test_with_no_evidence_a_middling_budget_buys_depth_as_well_as_width():
         return sum(2 + pick for name, pick in route.items() if name.endswith("depth"))
 
     assert blocks(True) < 15 <= blocks(model.sizes()) < 20  # Of 10 to 20. The budget is 40% of the way up.
+    assert sum(2 + pick for name, pick in model.best_route(300).items() if "depth" in name) == blocks(model.sizes())
 
 
 def test_lists_may_be_arrays_and_a_short_stage_runs_all_its_blocks():

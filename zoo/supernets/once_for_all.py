@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import router
-from zoo.costs import CostTable, Route, Setup
+from zoo.costs import Budget, CostTable, Route, Setup
 from zoo.errors import InputError, naming
 from zoo.extraction.copying import copy_of
 from zoo.models.architecture import MAX_BLOCKS, Architecture, Block, Expansion, Kernel
@@ -191,6 +191,13 @@ class OnceForAll(Layered):
             if block.depth is not None and block.place + 1 in block.depth.values:  # A prior is the root of a size.
                 sizes[names[block.depth]][block.depth.values.index(block.place + 1)] = 1 + worth**2
         return sizes
+
+    def best_route(self, budget: Budget | float | None = None) -> dict[str, int]:
+        """Before any search, as with the authors' weights, the prior of a search shares out the budget."""
+        if budget is None or self.merit_offsets:
+            return super().best_route(budget)
+        prior = {name: np.sqrt(np.array(row) - min(row)) for name, row in self.sizes().items()}
+        return self.cost_table.best(prior, self._budget(budget))
 
     def start_search(self, trained: bool) -> None:
         """Fresh weights start as those of the smallest network, from which the larger ones depart."""
