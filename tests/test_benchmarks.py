@@ -84,15 +84,3 @@ def test_the_memory_and_depth_benchmarks_measure_each_way():
     plain, *checkpointed = checkpoint_memory.measure("sd_resnet20", 8, 32, "weights", torch.device("cpu"))
     assert 0 < max(checkpointed) < plain
     assert stochastic_depth.step_times("test_resnet", {}, (2, 3, 32, 32), 1).keys() == {*stochastic_depth.WAYS}
-
-
-def test_the_elastic_benchmark_keeps_each_rival_within_the_budget(tmp_path, capsys):
-    from benchmarks import elastic
-
-    model = zoo.create_model("timm/test_resnet", num_classes=3, in_chans=1, image_size=36)
-    budget = 0.6 * elastic.mmacs(model, 36)
-    flags = [write_shapes(tmp_path / "data"), "--model", zoo.save_model(model, tmp_path / "model"), "--per-class", 20]
-    flags += ["--image-size", 36, "--budget", budget, "--seeds", 0, "--rivals", "even", "resolution"]
-    elastic.main([*map(str, flags), "--batch-size=12", "--epochs=1", "--finetune-epochs=1"])
-    costs = re.findall(r"seed 0, (\w+): .* at ([\d.]+) MMACs", capsys.readouterr().out)
-    assert [kind for kind, cost in costs if budget / 2 < float(cost) <= budget] == ["searched", "even", "resolution"]

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,19 @@ from zoo.depth import add_stochastic_depth
 from zoo.errors import InputError, naming
 from zoo.models import from_timm
 from zoo.models.features import as_features
+from zoo.models.heads import calm_head, start_at_chance
 from zoo.models.small_images import admit_small_images
+from zoo.models.truncated import Truncation, truncate
 from zoo.pretrained.build import Size, build, builder_of, image_sides, keywords, settle_cfg
 from zoo.pretrained.catalog import PUBLISHED, SOURCE_KEYS, own_cfg
+from zoo.pretrained.exits import trunk_weights, with_saved_exits
 from zoo.pretrained.own import open_own, own_folder
 from zoo.pretrained.recipe import Recipe, pool_of
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.sources import Location, Source, fetch_weights, locate_weights, resolve
 from zoo.pretrained.weights import load_weights, source_shape
 from zoo.registry import FAMILIES, NETWORK, REGISTRY
+from zoo.supernets.elastic import Elastic
 from zoo.supernets.elastic.stored import Layout, as_supernet, parse_layout, reshape
 from zoo.util.checks import channel_count, check_int, class_count, one_line, short_repr
 
@@ -46,9 +51,10 @@ def create_model(
     Args:
         name: a registered name, `timm/NAME`, a saved folder, a config file, a URL or `hf-hub:owner/repo`.
         pretrained: load a name's published weights. A saved model brings its weights without this.
-        num_classes, in_chans: where these differ from the weights', the classifier is fresh and the first
-            convolution is adapted, as in timm.
-        weights: a file, folder, URL or `hf-hub:owner/repo` to take the weights from instead.
+        num_classes, in_chans: where these differ from the weights', the classifier is fresh and starts at chance,
+            and the first convolution is adapted, as in timm.
+        weights: a file, folder, URL or `hf-hub:owner/repo` to take the weights from instead. A folder that holds a
+            supernet or a pruned form of this model gives it that form; a plain name gets a supernet's largest network.
         model: for the result of a search over your own modules, or a saved `zoo.extract`: the model that held the
             gates. A copy of it takes the saved route and weights.
         scratch: build a saved model without its weights.
@@ -86,6 +92,9 @@ def create_model(
         )
     is_family = isinstance(name, str) and name in FAMILIES.keys() - {NETWORK} and not os.path.exists(name)
     source = Source(str(name), str(name)) if is_family else resolve(name, cache, pretrained is True)
+    wants_supernet = is_supernet(source)
+    if not scratch and (saved := saved_as(source, weights)):
+        source, weights = saved, None
     location = _choose_weights(source, pretrained, weights, scratch)
     options = source.options | {key: value for key, value in options.items() if value is not None}
     if source.is_timm:
@@ -94,10 +103,14 @@ def create_model(
             options["global_pool"] = global_pool
     by_timm = {"pretrained": True, "cache_dir": cache.folder} if pretrained and location is None else {}
 
-    layout = _layout(source, features_only, options)
+    layout = _layout(source, features_only, global_pool, options)
     if layout and size is None and source.config:
         size = image_sides(source.config.pretrained_cfg["input_size"][1:])
     model = _build(source, num_classes, in_chans, options | by_timm, size, seed, layout)
+    if by_timm and model.num_classes != model.pretrained_cfg.get("num_classes"):
+        start_at_chance(model)
+    elif source.is_timm and num_classes is not None and not by_timm:
+        calm_head(model)
     model.zoo_recipe = Recipe(source.architecture, options, pool_of(model), inherited=bool(location or by_timm))
     settle_cfg(model, source.architecture, _cfg(model, source, own_weights=weights is None and not scratch), size)
     if global_pool is None and source.config:  # Before the weights: the classifier's shape can depend on it.
@@ -111,10 +124,12 @@ def create_model(
     else:
         model = from_timm.timm_features(model, out_indices, seed) if features_only else model
         admit_small_images(model, source.label)
+    if layout and layout.search and not wants_supernet:
+        return (supernet := Elastic(model, model.pretrained_cfg["input_size"], seed)).subnet(supernet.largest())
     if layout and layout.search:
         with naming(source.label):
             return as_supernet(model, layout, seed)
-    return model
+    return with_saved_exits(model, source, location, cache, seed)
 
 
 def is_supernet(source: Source) -> bool:
@@ -123,7 +138,29 @@ def is_supernet(source: Source) -> bool:
     return bool(elastic and elastic.get("search")) or (builder is not None and "latency_table" in keywords(builder))
 
 
-def _layout(source: Source, features_only: bool, options: dict[str, Any]) -> Layout | None:
+def saved_as(source: Source, weights: PathLike | None) -> Source | None:
+    """The saved model in `weights`, if it is a form of the named one that only its own config can build."""
+    if source.config or not isinstance(weights, str | os.PathLike) or not os.path.isdir(os.path.expanduser(weights)):
+        return None
+    with suppress(InputError):  # Reading the weights says what is wrong with the folder.
+        saved = resolve(Path(weights), Cache(None))
+        same = saved.architecture.partition(".")[0] == source.architecture.partition(".")[0]
+        if is_supernet(source):  # The default search is named proxyless, whatever supernet it makes.
+            return saved if is_supernet(saved) and (same or source.architecture == "proxyless") else None
+        return saved if same and saved.config and saved.config.elastic else None
+    return None
+
+
+def truncated(model: Any, truncation: Truncation | None) -> Any:
+    """A model of `create_model`'s, truncated in place so that it can still be saved."""
+    if truncation:
+        truncate(model, truncation)
+        model.zoo_recipe.pool = pool_of(model)
+        admit_small_images(model, model.zoo_recipe.architecture)
+    return model
+
+
+def _layout(source: Source, features_only: bool, pool: str | None, options: dict[str, Any]) -> Layout | None:
     """How a model that was saved from `make_elastic` is pruned."""
     if not source.config or source.config.elastic is None:
         return None
@@ -131,6 +168,8 @@ def _layout(source: Source, features_only: bool, options: dict[str, Any]) -> Lay
         layout = parse_layout(source.config.elastic)
         if features_only:
             raise InputError("a model that make_elastic has pruned has no features_only form; call forward_features")
+        if layout.truncation and pool is not None:
+            raise InputError("a truncated model pools in its classifier, so it takes no global_pool")
         if layout.search and "drop_rate" in options:
             raise InputError("an elastic supernet drops its blocks by its own choices, so it takes no drop_rate")
     return layout
@@ -194,7 +233,7 @@ def _load(
     model: Any, source: Source, location: Location, cache: Cache, given: tuple[int | None, int | None], foreign: bool
 ) -> None:
     """Weights are adapted only where the caller asked for other classes or channels. Any other misfit is an error."""
-    state = fetch_weights(location, cache)
+    state = trunk_weights(fetch_weights(location, cache))
     config = source.config
     if config and config.elastic and config.elastic.get("search"):  # The supernet wraps the model once it is loaded.
         state = {key.removeprefix("model."): value for key, value in state.items()}
@@ -203,9 +242,13 @@ def _load(
     chans = model.in_chans if given[1] is None else made_for[1]
     sized = "img_size" in model.zoo_recipe.options
     resized = config and sized and model.pretrained_cfg["input_size"][1:] != config.pretrained_cfg["input_size"][1:]
+    positions = [key for key in ("pos_embed",) if sized and key in state and hasattr(model, key)]
+    resized = resized or any(state[key].shape != getattr(model, key).shape for key in positions)  # A bare file.
     if resized or (config and config.by_timm and source.is_timm and state.keys() - model.state_dict().keys()):
         with naming(f"the weights in {location} do not fit the model"):
             state = from_timm.convert_weights(model, state)
+    if classes != model.num_classes:
+        start_at_chance(model)
     load_weights(model, state, location, (classes, chans))
 
 

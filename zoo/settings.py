@@ -43,6 +43,7 @@ def _space(value: Any) -> str | dict[str, Any]:
 Number = Annotated[Float, within(0, 1e12), BeforeValidator(_number)]
 Whole = Annotated[Int, BeforeValidator(_number)]
 Name = Annotated[str, BeforeValidator(_name)]
+Names = Annotated[tuple[Name, ...], ONE_OR_MORE]
 SpaceSource = Annotated[str | dict[str, Any], BeforeValidator(_space)]
 Shares = Annotated[tuple[Annotated[Number, within(0, 1)], ...], ONE_OR_MORE, AfterValidator(lambda x: tuple(sorted(x)))]
 Estimator = Annotated[Name, AfterValidator(_word)]  # The job checks it against the registry of estimators.
@@ -51,7 +52,7 @@ LatencyLoss = Literal["budget", "linear", "log"]
 
 
 def _field(group: str, default: Any, help: str, limits: tuple[Any, Any] = (None, None), **more: Any) -> Any:
-    """`more` may give the flag's `metavar`, or mark it `rare`, which leaves it out of the short help."""
+    """`more` may give the flag's `metavar`, let it take `many` words, or mark it `rare`: not in the short help."""
     return Field(default, description=help, ge=limits[0], le=limits[1], json_schema_extra={"group": group, **more})
 
 
@@ -68,7 +69,10 @@ class Settings:
     such as `lr`, is filled before its use.
     """
 
-    model: Name = _model("proxyless", "a name from `zoo list`, timm/NAME, a saved folder or a config")
+    model: Name = _model("proxyless", "a name from `zoo list`, timm/NAME or a saved folder; several race", many=True)
+    rivals: Names = _model(
+        (), "the trained models that race --model, as its further names do", metavar="NAME", rare=True
+    )
     pretrained: bool = _model(False, "start from the published weights")
     weights: Name | None = _model(None, "start from this weights file", metavar="FILE", rare=True)
     scratch: bool = _model(False, "retrain a saved model from fresh weights")
@@ -85,11 +89,14 @@ class Settings:
         "a folder, a table of labels, an .npz file, tar shards, cifar10, cifar100, svhn, mnist or fashion-mnist",
         metavar="SOURCE",
     )
-    image_size: Whole | None = _data(None, "the side of the images in pixels [the data's own]", (1, MAX_IMAGE_SIZE))
+    image_size: Whole | None = _data(
+        None, "the images' side in pixels [their own, or by the weights]", (1, MAX_IMAGE_SIZE)
+    )
     skip_corrupt: bool = _data(False, "skip and count unreadable images")
     balance_classes: bool = _data(False, "draw every class equally often, and select by balanced accuracy")
     workers: Whole | None = _data(None, "loading processes for each rank", (0, 256), rare=True)
     crop: bool = _data(True, "train without random crops", rare=True)
+    whole_images: bool = _data(False, "shift large images too, and never crop them [if they were enlarged]", rare=True)
     shift: Whole | None = _data(
         None, "move small images up to so many pixels, mirroring their edges [4 of 32, with black]", (0, 32), rare=True
     )
@@ -140,7 +147,7 @@ class Settings:
     space: SpaceSource | None = _search(None, "auto, imagenet, small or a file [auto]", metavar="SPACE")
     latency_table: Name | None = _search(None, "a table's file or name, or macs [measured here]", metavar="TABLE")
     runtime: Literal["torch", "onnxruntime"] | None = _search(None, "what to time in [onnxruntime on the CPU]")
-    target_ms: Number | None = _search(None, "the latency budget; a trained model is pruned to it", _POSITIVE)
+    target_ms: Number | None = _search(None, "the latency budget; a trained model is cut down to it", _POSITIVE)
     target_macs: Number | None = _search(None, "a budget in millions of MACs instead", _POSITIVE)
     estimator: Estimator = _search(None, "compare, full, two-path, reinforce, gumbel, evolution or random [compare]")
     prior: bool | None = _search(None, "favour larger candidates where the data does not decide", rare=True)
@@ -174,6 +181,10 @@ class Settings:
         if field and choices(field):  # YAML reads off as false.
             return "off" if value is False else _word(value)
         return value.strip() if field and kind(field) is bool and isinstance(value, str) else value
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return (self.model, *self.rivals)
 
     def given_in(self, group: str) -> list[str]:
         """The settings of one group of flags, such as "search", that the user gave."""
@@ -219,6 +230,10 @@ def fill(settings: Settings, **defaults: Any) -> Settings:
 def check(given: Mapping[Any, Any], as_flags: bool = False) -> dict[str, Any]:
     """The values as `Settings` holds them. Keys may be spelt like flags. None counts as not given."""
     values = unique_keys((snake_case(key), value) for key, value in given.items())
+    if isinstance(names := values.get("model"), list | tuple) and names:
+        if len(names) > 1 and values.get("rivals"):
+            raise InputError("name the models that race in --model, or in --rivals, but not in both")
+        values |= {"model": names[0]} | ({"rivals": names[1:]} if len(names) > 1 else {})
     for name in values.keys() - FIELDS.keys():
         raise InputError(f"there is no setting {short_repr(name)}{suggest(name, FIELDS)}")
     try:

@@ -89,7 +89,8 @@ def test_other_budgets_are_exported_and_the_supernet_is_searched_again(cut, tmp_
     run = shutil.copytree(cut[1], tmp_path / "run")
     assert main(["export", str(run), "--device", "cpu"]) == 0
     exports = json.loads((run / "front.json").read_text())["exports"]
-    assert len(exports) > 2 and exports[0]["predicted"] < cut[0][-1] < exports[-1]["predicted"]
+    assert len(exports) > 2 and exports[0]["predicted"] < summary(run)["predicted_macs"]
+    assert exports[-1]["predicted"] == pytest.approx(zoo.create_model(run / "supernet").cost_range()[1])
     for export in exports:
         assert count_macs(zoo.create_model(run / export["folder"]), (1, 12, 12)) / 1e6 <= export["target"]
     budget = exports[1]["target"]

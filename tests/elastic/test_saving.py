@@ -77,7 +77,7 @@ def test_the_stored_samples_of_version_1_open():
 @pytest.mark.parametrize(
     ("folder", "field", "value", "message"),
     [
-        ("export", "elastic.version", 3, "elastic.version is 3.*upgrade"),
+        ("export", "elastic.version", 4, "elastic.version is 4.*upgrade"),
         ("export", "elastic.widths", {"head": [8]}, "'head', which is no block"),
         ("export", "elastic.widths", {"blocks.0": [8, 999]}, r"widths \[8, 999\], but it has \[16, 32\]"),
         ("export", "elastic.widths", {"blocks.0": [4, 8]}, r"in groups of \[8, 1\]"),

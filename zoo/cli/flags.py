@@ -25,7 +25,7 @@ def _add_settings(parser: ArgumentParser, everything: bool) -> None:
                 add(spelling, action="store_const", const=value, help=shown)
         else:
             metavar = {int: "N", str: "NAME"}.get(str if choices(field) else kind(field), "X")
-            many = "+" if isinstance(field.default, tuple) else None
+            many = "+" if isinstance(field.default, tuple) or details(field).get("many") else None
             add(flag(name), help=text, metavar=details(field).get("metavar", metavar), nargs=many)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from zoo.data.augment import SMALL, Augment, Framing, centre_crop, rand_augment, random_resized_crop, shift
+from zoo.data.augment import Augment, Framing, centre_crop, rand_augment, random_resized_crop, shift
 from zoo.data.dataset import Data, Split, generator
 from zoo.data.decode import CorruptImage, read_image
 from zoo.data.depth import to_bytes
@@ -127,12 +127,12 @@ def _is_ready(data: Data, split: Split) -> bool:
     if data.framing not in (None, Framing.of_training(data.image_size)):
         return False
     shape = (data.image_size, data.image_size, data.channels)
-    return isinstance(split.store, MemoryStore) and split.store.pixels.shape[1:] == shape and data.image_size <= SMALL
+    return isinstance(split.store, MemoryStore) and split.store.pixels.shape[1:] == shape and data.shifts
 
 
 def _kept(data: Data, store: Store) -> dict[int, Pixels] | None:
     """The small images that were decoded before, by index. None if all of the store's would take too much memory."""
-    if data.image_size > SMALL or len(store.labels) * data.channels * data.image_size**2 > MAX_KEPT_BYTES:
+    if not data.shifts or len(store.labels) * data.channels * data.image_size**2 > MAX_KEPT_BYTES:
         return None
     return _DECODED.setdefault(store, {}).setdefault(
         (data.channels, data.crop, tuple(data.mean), str(data.pixel_range)), {}
@@ -145,7 +145,7 @@ def _is_in_memory(data: Data, split: Split) -> bool:
 
 
 def _framed(data: Data, image: Image.Image) -> Image.Image:
-    is_usual = data.framing is None and data.crop_mode == "center"
+    is_usual = data.framing is None and data.crop_mode == "center" and not data.whole_images
     return centre_crop(image, data.image_size) if is_usual else data.crop.apply(image, data.mean)
 
 
@@ -216,7 +216,7 @@ class _Training:
                     continue
                 rng = self._generator("image", step, position)
                 indices[row], image = self._read(int(indices[row]), rng, skipped)
-                if augment.crop and data.image_size > SMALL:
+                if augment.crop and not data.shifts:
                     if data.crop_mode == "squash":
                         image = image.resize(
                             (min(max(image.size), 4 * data.image_size),) * 2, Image.Resampling.BILINEAR
@@ -229,7 +229,7 @@ class _Training:
             pixels = _stack(data, images)
         # Drawn for the global batch, so that an image's numbers do not depend on which rank has it.
         draws = self._generator("batch", step).random((self.batch_size, 4))[self.share]
-        if augment.crop and data.image_size <= SMALL:
+        if augment.crop and data.shifts:
             pixels = shift(pixels, draws[:, :2], augment.shift)
         epoch = step // steps_per_epoch(self.split, self.batch_size)
         if data.flip if augment.flip is None else augment.flip:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.data.augment import Framing, centre_share
+from zoo.data.augment import SMALL, Framing, centre_share
 from zoo.data.depth import PixelRange
 from zoo.data.stores import Store
 from zoo.errors import InputError, naming
@@ -72,6 +72,7 @@ class Data:
     skip_corrupt: bool = False
     framing: Framing | None = None  # a trained model's own crop, in place of evaluation's
     crop_mode: str = "center"  # or "squash", which stretches long images to a square
+    whole_images: bool = False  # whether large images too are used whole, as small ones are
     pixel_range: PixelRange | None = None  # the values of black and white in images deeper than 8 bits
     left_out: dict[str, int] = field(default_factory=dict)  # how many val and test images were copies
     drawn: dict[str, Split] = field(default_factory=dict, repr=False)  # the splits with those copies still in them
@@ -86,11 +87,18 @@ class Data:
             )
 
     @property
+    def shifts(self) -> bool:
+        """Whether an image is used whole and shifted in training, and not cropped."""
+        return self.whole_images or self.image_size <= SMALL
+
+    @property
+    def _share(self) -> float:
+        return 1.0 if self.shifts else centre_share(self.image_size)
+
+    @property
     def crop(self) -> Framing:
         """How an image is framed for evaluation."""
-        return self.framing or Framing(
-            self.image_size, self.image_size, centre_share(self.image_size), mode=self.crop_mode
-        )
+        return self.framing or Framing(self.image_size, self.image_size, self._share, mode=self.crop_mode)
 
     def describe(self) -> list[str]:
         """The lines that a run prints before it trains, so that a misread data set shows at once."""
@@ -110,7 +118,7 @@ class Data:
             "input_size": (self.channels, self.image_size, self.image_size),
             "mean": self.mean,
             "std": self.std,
-            "crop_pct": centre_share(self.image_size),
+            "crop_pct": self._share,
             "crop_mode": self.crop_mode,
             "interpolation": "bilinear",
             "pixel_range": self.pixel_range,

@@ -115,6 +115,7 @@ def run_data(run: Run, cfg: Mapping[str, Any], moved_to: str | None, warn: Warn)
     if change := _change(run, past, data.identity, warn):
         raise InputError(f"{data.name} is not the data that the search ran on: {change}. Give that data as --data.")
     own: dict[str, Any] = {"pixel_range": cfg.get("pixel_range"), "crop_mode": cfg.get("crop_mode") or "center"}
+    own["whole_images"] = cfg.get("crop_pct") == 1
     return replace(data, mean=tuple(cfg["mean"]), std=tuple(cfg["std"]), **own)
 
 

@@ -19,6 +19,7 @@ from zoo.inference.export_files import INT8, refresh_files
 from zoo.inference.saved import one_process, refuse_own_modules
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.report import write_report
+from zoo.runs.collapse import export_collapse_warning
 from zoo.runs.folder import EXPORTS, FRONT, MODEL, SUPERNET, locked
 from zoo.runs.front import Export, add_to_front, read_front
 from zoo.runs.summary import Run
@@ -183,6 +184,8 @@ def export_search(
                 export = budget.done or _export(context, supernet, budget, folder, twin)  # type: ignore[arg-type]
                 seen.setdefault(tuple(budget.path), export)
                 _tell(folder, budget, export, supernet, twin, checks_budget(supernet, world.device.type))
+                if text := export_collapse_warning(run.summary, export.val_accuracy, export.val_images):
+                    warn(f"{budget.folder}: {text}")
                 refresh_files(folder / budget.folder, suffixes, flags, force, new_weights=not budget.done)
         finally:  # After an error or Ctrl-C too, the report shows what the front holds.
             report = write_report(folder, run.summary)

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from zoo.costs import Budget
 from zoo.errors import InputError, naming
 from zoo.extraction.copying import copy_of
-from zoo.factory import create_model
 from zoo.job.checking import check_model, try_model
+from zoo.job.creating import create_named, start_from_fitted_head
 from zoo.job.defaults import shares_weights, with_defaults
+from zoo.job.exits import with_exits
 from zoo.job.planning import PLANNERS
 from zoo.job.recipe import is_trained
 from zoo.job.state import Job
@@ -40,7 +40,10 @@ def build_model(job: Job) -> None:
     def build() -> tuple[Any, ...]:
         make = PLANNERS[job.plan["planner"]].build if job.plan else _create
         job.model = make(job) if own is None else own
+        job.model = with_exits(job)
         _prepare(job, job.origin.trained if own is None else is_trained(own))
+        if job.origin.trained and not job.saved:
+            start_from_fitted_head(job)
         costs = own.cost_table.to_dict() if isinstance(own, Supernet) else None
         return job.model if own is None else None, costs, job.settings, job.teacher
 
@@ -64,18 +67,16 @@ def _wrap(model: nn.Module, job: Job) -> Supernet:
 def _create(job: Job) -> nn.Module:
     """The model that the flags name. One that is to be searched and is no supernet is made one, to be pruned."""
     origin, shape = job.origin, job.context.task.model_options()
-    if job.settings.model == "proxyless":
+    if job.settings.model == "proxyless" and not origin.saved:
         if job.settings.space in (None, "auto"):
             job.settings = replace(job.settings, space="small" if shape["image_size"] <= SMALL_IMAGES else "imagenet")
         if not origin.trained:  # Weights from a file decide that themselves.
             job.settings = fill(job.settings, share_weights=shares_weights(job.settings))
     settings = job.settings
-    names = ("pretrained", "weights", "scratch", "seed", "drop_rate", "dropout", "space", "share_weights")
-    torch.manual_seed(settings.seed)
-    model = create_model(settings.model, **shape, **{name: getattr(settings, name) for name in names})  # type: ignore[arg-type]
+    model = create_named(job, settings.model, shape["image_size"])
     if isinstance(model, Supernet):
         model.start_search(origin.trained)
-    elif origin.searches:
+    elif origin.prunes:
         with naming(settings.model):
             model = make_elastic(model, image_size=shape["image_size"], seed=settings.seed)
     elif isinstance(model, Network) and not origin.trained:
@@ -85,7 +86,7 @@ def _create(job: Job) -> nn.Module:
 
 def _take_normalisation(job: Job) -> None:
     """Trained weights expect their own."""
-    if job.data.preprocessing() and (job.settings.pretrained or (job.origin.saved and job.origin.trained)):
+    if job.data.preprocessing() and job.origin.scaled:
         cfg = job.model.pretrained_cfg
         job.data = replace(job.data, mean=tuple(cfg["mean"]), std=tuple(cfg["std"]))
 
@@ -104,7 +105,7 @@ def _prepare(job: Job, trained: bool) -> None:
         return
     if job.saved:
         model.price(job.saved["costs"])
-    else:
+    elif not job.plan.get("timing"):  # A plan that has timed its outlines has timed their supernet alike.
         macs, device = settings.target_macs is not None, job.world.device.type
         price_search(model, settings.latency_table, macs, settings.runtime, device, job.console.say)
     job.settings = _set_budget(model, settings)

@@ -8,6 +8,7 @@ from torch import nn
 from zoo.errors import InputError
 from zoo.job.recipe import for_muon, with_muon
 from zoo.models.network import MBConvNetwork
+from zoo.models.truncated import truncation_of
 from zoo.searching import ESTIMATORS
 from zoo.searching.estimators.descent import default_lr
 from zoo.settings import Settings, fill
@@ -18,7 +19,8 @@ from zoo.training.phase import steps_in
 _SGD_FAMILY = ("sgd", "momentum", "nesterov", "lars", "larc", "nlars", "nlarc")
 _SGD_LR, _LR = 0.1, 5e-3
 _MBCONV_LR, _MBCONV_BATCH, _MBCONV_STEPS = 1.2e-2, 128, 2000  # It falls for smaller batches, and for longer runs.
-_STEP_SHARE = 0.03  # Of a trained weight's size.
+_STEP_SHARE, _PUBLISHED_SHARE = 0.03, 0.0125  # Of a weight's size: in a run's own model, and in one from other data.
+_TRUNCATED = 2.0  # Times the learning rate: the features of a middle stage have further to go.
 _ARCH_EVERY = 5  # As in the paper.
 _ENOUGH = 60  # Comparisons. A search that would get fewer compares more often.
 
@@ -43,7 +45,9 @@ def _adam_lr(settings: Settings, model: nn.Module, steps: int, trained: bool) ->
     if not sizes or not any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
         return _LR / 10
     # Before BatchNorm a weight's scale means nothing, so only a step in proportion to it changes the function.
-    return min(_LR, _STEP_SHARE * float(torch.stack(sizes).median())) or _LR
+    share = _PUBLISHED_SHARE if settings.pretrained or settings.weights else _STEP_SHARE
+    lr = min(_LR, share * float(torch.stack(sizes).median())) or _LR
+    return lr * (_TRUNCATED if any(map(truncation_of, model.modules())) else 1)
 
 
 def with_defaults(settings: Settings, model: nn.Module, samples: int, trained: bool) -> Settings:

@@ -19,6 +19,7 @@ from zoo.job.widths import width_figures, width_lines
 from zoo.report import write_report
 from zoo.runs import rosters
 from zoo.runs.accuracy import Confusion, majority_warning, recall_line
+from zoo.runs.collapse import collapse_warning
 from zoo.runs.folder import MODEL
 from zoo.runs.summary import VERSION, Summary, cost, cost_key, is_search, summary_at, write_summary
 from zoo.supernets import Supernet
@@ -61,7 +62,7 @@ def announce(job: Job, phases: list[Phase]) -> None:
         cheapest, costliest = model.cost_range()
         span = f"{len(model.gates())} choices, {cheapest:.4g} to {costliest:.4g} {model.cost_unit}"
         console.say(f"Space: {span}. Budget: {model.budget.shown:.6g} {model.cost_unit}.")
-        if model.budget.shown > costliest:
+        if model.budget.shown > costliest and not model.shortlist():  # An outline is chosen to fit.
             console.warn("the budget is above the costliest network, so it limits nothing")
         if "arch_lr" in settings.given and "lr" not in estimator_options(settings):
             console.warn(f"--arch-lr has no effect: --estimator {settings.estimator} follows no gradient")
@@ -214,6 +215,8 @@ def _tell(console: Console, summary: Summary, folder: Path) -> None:
     if summary.get("recall"):  # Not in a summary of release 0.1.0.
         console.say(recall_line(summary))
     if warning := majority_warning(summary["accuracy"], summary, summary.get("balance_classes", False)):
+        console.warn(warning)
+    if warning := collapse_warning(summary):
         console.warn(warning)
     if is_search(summary):
         unit, predicted, target = summary["cost_unit"], cost(summary, "predicted"), cost(summary, "target")

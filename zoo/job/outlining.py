@@ -1,10 +1,7 @@
 """`--space auto`: the plan that chooses an outline on the data, and then searches inside it."""
 
-import hashlib
-import json
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,24 +9,20 @@ from torch import nn
 
 from router.handshake import local_models
 from zoo.costs.budget import SHOWN
-from zoo.errors import InputError, naming
+from zoo.errors import InputError
 from zoo.factory import create_model
-from zoo.job.racing import budget_of, check_trainable, open_track, planned, tell_of_data
+from zoo.job.racing import budget_of, check_trainable, earlier_plan, made_for, open_track, planned, tell_of_data
 from zoo.job.recipe import with_muon
-from zoo.job.state import PLAN_VERSION, Job
+from zoo.job.state import Job
 from zoo.models.network import Network
 from zoo.models.space import SMALL_IMAGES
 from zoo.outlines.choosing import Choice, Chooser
 from zoo.outlines.halving import Entrant, Standings
 from zoo.outlines.scaling import Scaler
 from zoo.outlines.trials import Track
-from zoo.runs.config import stored
-from zoo.runs.folder import PLAN
 from zoo.searching.merit import prior_merits
-from zoo.settings import Settings, fill, flag
+from zoo.settings import fill, flag
 from zoo.supernets.pricing import setup_for
-from zoo.util.schema import check_version
-from zoo.util.text import read_json
 
 PAPERS_OUTLINE = "the ProxylessNAS paper's MBConv space"
 _SEARCH_SHARE = 0.1  # Of the epochs, in which the supernet trains. The network found has the rest.
@@ -54,7 +47,9 @@ class Outlining:
         return settings.space == "auto"
 
     def plan(self, job: Job) -> dict[str, Any]:
-        if earlier := job.world.broadcast_from_rank0(lambda: _earlier_plan(job.settings)):
+        if earlier := job.world.broadcast_from_rank0(
+            lambda: earlier_plan(job.settings, _DECISIVE) if job.settings.space else None
+        ):
             job.console.say(f"The outline is that of the run which {job.settings.config} is from.")
             return earlier
         settings, shape = job.settings, job.context.task.model_options()
@@ -88,7 +83,7 @@ class Outlining:
         chosen[f"target_{scaler.unit}"] = choice.budget.shown
         chosen = {name: value for name, value in chosen.items() if value is not None}
         plan = {"settings": chosen, "summary": summary, "cost": None if papers else choice.cost}
-        return plan | {"made_for": _made_for(replace(fill(job.settings, **chosen), image_size=side))}
+        return plan | {"made_for": made_for(replace(fill(job.settings, **chosen), image_size=side), _DECISIVE)}
 
     def build(self, job: Job) -> nn.Module:
         supernet = _supernet(job, job.plan["summary"]["outline_network"], job.context.task.model_options())
@@ -115,22 +110,6 @@ def _lengths(job: Job) -> dict[str, Any]:
     steps = searched * (len(job.data.train) // fill(settings, **chosen).batch_size)
     chosen["arch_every"] = max(1, min(5, int(0.9 * steps / _COMPARISONS)))
     return chosen | {"epochs": searched + (settings.warmup_epochs or 0), "finetune_epochs": finetune}
-
-
-def _earlier_plan(settings: Settings) -> dict[str, Any] | None:
-    """The plan of the run that `--config` repeats, unless a flag or an edit has changed what it was made for."""
-    path = Path(settings.config or "").expanduser().with_name(PLAN) if settings.config else None
-    if path is None or not path.is_file() or "space" not in settings.given | settings.chosen:
-        return None
-    with naming(path):
-        check_version((plan := read_json(path)).get("version"), PLAN_VERSION)
-    return plan if plan.get("made_for") == _made_for(settings) else None
-
-
-def _made_for(settings: Settings) -> str:
-    """A digest, since the data's path is nobody else's business."""
-    values = stored(settings)
-    return hashlib.sha256(json.dumps([values[name] for name in _DECISIVE], default=str).encode()).hexdigest()[:16]
 
 
 def _papers_wins(job: Job, scaler: Scaler, track: Track, choice: Choice, shape: dict[str, Any]) -> bool:

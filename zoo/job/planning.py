@@ -5,9 +5,11 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from zoo.job.opening import resized
 from zoo.job.outlining import Outlining
 from zoo.job.racing import Racing
 from zoo.job.state import PLAN_VERSION, Job
+from zoo.job.transfer import Transfer
 from zoo.settings import fill
 from zoo.util.schema import check_version
 
@@ -28,7 +30,7 @@ class Planner(Protocol):
         """The supernet or the plain network of `job.plan`. On rank 0, or on all if it is the user's own."""
 
 
-PLANNERS: dict[str, Planner] = {"race": Racing(), "outline": Outlining()}
+PLANNERS: dict[str, Planner] = {"race": Racing(), "outline": Outlining(), "transfer": Transfer()}
 
 
 def make_plan(job: Job) -> None:
@@ -41,3 +43,5 @@ def make_plan(job: Job) -> None:
         plan = {"version": PLAN_VERSION, "planner": name} | PLANNERS[name].plan(job)
         job.plan = job.world.broadcast_from_rank0(lambda: json.loads(json.dumps(plan)))
     job.settings = fill(job.settings, **job.plan.get("settings", {}))
+    if "image_size" in job.plan.get("settings", {}):
+        job.data = resized(job.data, job.settings.image_size or job.data.image_size)

@@ -1,4 +1,4 @@
-"""The recipe for a network that trains from fresh weights: its optimizer and, where a plan sets them, its length."""
+"""A run's recipe: the optimizer for fresh weights and, where a plan sets them, the batch and the length."""
 
 import math
 from typing import Any
@@ -15,6 +15,10 @@ _IMAGES = 160_000  # That a planned run trains on, within these numbers of epoch
 _LEAST_EPOCHS, _MOST_EPOCHS = 10, 200
 _TRIED = 20  # Batches.
 _STEPS_PER_EPOCH = 48
+# A fine-tuning's forward MACs in all, and its least epochs: on a CPU (two minutes of a core), and on a GPU.
+_TUNING = {False: (1.8e12, 3), True: (2e14, 10)}
+_MOST_TUNING = 30
+_SEARCH_SHARE, _COMPARISONS = 0.2, 5  # The supernet trains for this share of it, so that its other networks are usable.
 
 
 def is_trained(model: nn.Module) -> bool:
@@ -43,3 +47,23 @@ def planned_batch(settings: Settings, samples: int, ranks: int) -> int:
 
 def planned_epochs(samples: int) -> float:
     return float(min(_MOST_EPOCHS, max(_LEAST_EPOCHS, round(_IMAGES / samples))))
+
+
+def fine_tuning_lengths(settings: Settings, samples: int, macs: float, on_gpu: bool, searches: bool) -> dict[str, Any]:
+    """For trained weights of so many MACs. A flag that tunes the search leaves it its usual phases."""
+    work, least = _TUNING[on_gpu]
+    epochs = float(min(_MOST_TUNING, max(least, round(work / (macs * samples)))))
+    if not searches:
+        return {"epochs": epochs}
+    wants_whole = "distill" in settings.given and settings.distill and not settings.teacher  # As its teacher.
+    if (
+        settings.warmup_epochs
+        or "epochs" in settings.given
+        or settings.estimator not in (None, "compare")
+        or wants_whole
+    ):
+        return {}
+    finetune = round((1 - _SEARCH_SHARE) * epochs, 1) if settings.finetune_epochs is None else settings.finetune_epochs
+    searched = round(max(finetune, 1) * _SEARCH_SHARE / (1 - _SEARCH_SHARE), 2)
+    every = max(1, int(searched * (samples // settings.batch_size) / _COMPARISONS))
+    return {"epochs": searched, "warmup_epochs": 0.0, "finetune_epochs": finetune, "arch_every": every}

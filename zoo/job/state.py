@@ -33,11 +33,18 @@ class Own:
 
 @dataclass(frozen=True)
 class Origin:
-    """What is known of the model before it is built, which the data must be opened for."""
+    """What is known of the model before it is built, which the data must be opened for.
+
+    A run that `searches` holds out images to compare networks on. One that `prunes` makes a supernet of a trained
+    model. `scaled` has the models whose weights come with their normalisation.
+    """
 
     searches: bool
     trained: bool = False
     saved: bool = False
+    supernet: bool = False
+    prunes: bool = False
+    scaled: frozenset[str] = frozenset()
     image_size: int | None = None
     trained_size: int | None = None  # That of the images on which its weights were trained.
 

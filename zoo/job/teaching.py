@@ -6,6 +6,7 @@ from router.handshake import local_models
 from zoo.data import Data
 from zoo.deploy.runtime import OnnxModel
 from zoo.errors import InputError, naming
+from zoo.exits import without_exits
 from zoo.factory import create_model
 from zoo.inference.classes import match
 from zoo.inference.saved import local_path, open_classifier
@@ -17,7 +18,7 @@ from zoo.util.console import Console
 def named_teacher(name: str, data: Data, console: Console) -> Teacher:
     """A name stands for its published weights."""
     with naming("--teacher"), local_models():
-        model = open_classifier(name, pretrained=local_path(name, False) is None).model
+        model = without_exits(open_classifier(name, pretrained=local_path(name, False) is None).model)
         if isinstance(model, OnnxModel):
             raise InputError(f"{name} cannot run on the training device. Give the folder that it was exported from.")
         return Teacher(model, data, match(data.classes, data.classes, model, console.warn))

@@ -27,7 +27,7 @@ def add_timm_attributes(model: Any) -> None:
     model.in_chans, side = first.in_channels if first else 3, getattr(model, "image_size", 224)
     model.pretrained_cfg = {"input_size": (model.in_chans, side, side), "mean": IMAGENET_MEAN, "std": IMAGENET_STD}
     model.pretrained_cfg |= {"interpolation": "bilinear", "crop_pct": 0.875}
-    model.num_classes = 0
+    model.num_classes = getattr(model, "num_classes", 0)  # A SqueezeNet's classifier is a convolution.
     if linears:
         model.pretrained_cfg["classifier"], classifier = linears.popitem()
         model.num_classes = classifier.out_features

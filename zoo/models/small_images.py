@@ -38,10 +38,14 @@ def _failure(model: Any) -> Exception | None:
 def admit_small_images(model: Any, label: str) -> None:
     """If the model fails at its `input_size`, its first convolution pads images with zeros to a size that works."""
     sides = tuple(model.pretrained_cfg["input_size"][1:])
+    first = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)
+    if pads := hasattr(first, "least_side"):  # It has been truncated since, and may need less.
+        vars(first)["least_side"] = 0
     if min(sides) >= _SIDES[-1] or (error := _failure(model)) is None:
         return
-    if first := next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None):
-        first.register_forward_pre_hook(_pad_input)
+    if first:
+        if not pads:
+            first.register_forward_pre_hook(_pad_input)
         for side in _SIDES:
             vars(first)["least_side"] = side
             if side > min(sides) and _failure(model) is None:

@@ -30,7 +30,7 @@ LEAST_STEPS = 16  # A shorter trial says nothing.
 _HELD_OUT = 1024  # Of each held-out split.
 _RECALIBRATION_IMAGES = 256
 # Near its floor, cross-entropy tells how confident a network is and no longer how right. This keeps that from counting.
-_CONFIDENCE = 0.15
+CONFIDENCE = 0.15
 _GROUPS = 128  # Of held-out images, each with a mean loss that is one measurement. A user's loss gives only means.
 
 Build = Callable[[], nn.Module]
@@ -122,7 +122,7 @@ class Track:
                 ):
                     groups.append(torch.stack([*(loss(view, true) for view in views), loss(views[0], false)]))
         losses, mirror, turn, guessing = torch.stack(groups).double().cpu().numpy().T
-        slack = 0.0 if context.objective.loss else _CONFIDENCE
+        slack = 0.0 if context.objective.loss else CONFIDENCE
         return Trial(
             steps, Score.of(sums, split).merit, losses, mirror, guessing, slack, turn if self._tests_turns else None
         )

@@ -8,6 +8,7 @@ import copy
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +41,11 @@ _INHERITED = {"data", "seed", "skip_corrupt", "flip", "turn", "shift"}  # By a r
 _LEARNING_RATES = ("lr", "search_lr", "finetune_lr")
 # The defaults that a run derives from each setting. A new run chooses them again if a flag changes that setting.
 _FOLLOWERS = {
-    **dict.fromkeys(("lr", "pretrained", "weights", "scratch"), _LEARNING_RATES),
-    "model": (*_LEARNING_RATES, "routes"),
+    "lr": _LEARNING_RATES,
+    **dict.fromkeys(("pretrained", "weights", "scratch"), (*_LEARNING_RATES, "image_size", "shift")),
+    **dict.fromkeys(("target_ms", "target_macs", "rivals"), ("image_size", "shift")),
+    "image_size": ("shift",),
+    "model": (*_LEARNING_RATES, "routes", "image_size", "shift"),
     "optimizer": (*_LEARNING_RATES, "weight_decay", "momentum", "schedule", "keep"),
     "epochs": ("warmup_epochs", "arch_lr", "arch_every"),
     "estimator": ("warmup_epochs", "arch_lr", "arch_every", "sharpen", "share_weights", "keep", "prior"),
@@ -51,7 +55,7 @@ _FOLLOWERS = {
     "minutes": ("epochs", "warmup_epochs", "finetune_epochs", "arch_lr", "arch_every"),
     "patience": ("keep",),
     "data": (
-        *("flip", "turn", "shift", "batch_size"),
+        *("image_size", "whole_images", "flip", "turn", "shift", "batch_size"),
         *("epochs", "warmup_epochs", "finetune_epochs", "arch_every", "target_ms"),
     ),
 }
@@ -96,8 +100,11 @@ def _without(settings: Settings, names: set[str]) -> Settings:
 def requested(flags: Mapping[str, Any]) -> Settings:
     """What the user asks for: checked flags over the config file's values. Refuses to write over that file."""
     settings = open_config(flags["config"]) if "config" in flags else Settings()
-    changed = [name for name in flags if flags[name] != getattr(settings, name)]
+    changed = [
+        name for name in flags if _from_anywhere(name, flags[name]) != _from_anywhere(name, getattr(settings, name))
+    ]
     stale = {follower for name in changed for follower in _FOLLOWERS.get(name, ()) if follower in settings.chosen}
+    stale |= {"rivals"} if "model" in flags else set()  # They were that flag's further names.
     budgets = {"target_ms", "target_macs"}
     settings = _with_flags(_without(settings, stale | budgets if budgets & flags.keys() else stale), flags)
     if isinstance(settings.space, str) and settings.space not in ("auto", *SPACES):
@@ -117,6 +124,8 @@ def _from_anywhere(name: str, value: Any) -> Any:
     """A setting's value, spelt so that it means the same in any working folder."""
     if name == "data" and value:
         return from_anywhere(value)
+    if name == "rivals":
+        return [_from_anywhere("model", each) for each in value]
     if name in _PATHS and value and value not in _PATHS[name]:
         path = os.path.expanduser(value.removeprefix("local-dir:"))
         return os.path.abspath(path) if os.path.exists(path) else value
@@ -148,6 +157,9 @@ def resumed(saved: Mapping[str, Any], now: Settings, step: int) -> tuple[Setting
     flags = {name: getattr(now, name) for name in FIELDS if name in now.given}
     for name, value in list(flags.items()):
         if name in _UNSAVED or value == (old := getattr(before, name)):
+            continue
+        if name == "rivals" and len(old) == len(value) and all(map(partial(_same_file, "model"), old, value)):
+            flags[name] = old
             continue
         if name in ("data", *_PATHS) and old and _same_file(name, old, value):
             flags[name] = value if os.path.exists(os.path.expanduser(value)) else old

@@ -44,11 +44,14 @@ def share_of(data: Data, rank: int = 0, world_size: int = 1) -> np.ndarray:
     return rows if rank or data.seen is None else np.concatenate([rows, data.seen])
 
 
-def save(folder: Path, shares: Iterable[np.ndarray]) -> None:
-    rows = np.concatenate(list(shares))
+def _merged(records: Iterable[np.ndarray]) -> np.ndarray:
+    rows = np.concatenate(list(records))
     rows = rows[np.lexsort((~rows["trained"], rows["digest"]))]
-    rows = rows[np.unique(rows["digest"], return_index=True)[1]]  # Once trained on, an image stays so.
-    atomic_write(folder / NAME, lambda file: np.savez(file, version=VERSION, images=rows))
+    return rows[np.unique(rows["digest"], return_index=True)[1]]  # Once trained on, an image stays so.
+
+
+def save(folder: Path, shares: Iterable[np.ndarray]) -> None:
+    atomic_write(folder / NAME, lambda file: np.savez(file, version=VERSION, images=_merged(shares)))
 
 
 def _read(path: Path) -> np.ndarray:
@@ -105,23 +108,25 @@ def of_weights(place: Path, data: str | None, warn: Warn) -> np.ndarray | None:
     return _read(path) if path else _from_run(run, data, warn) if run else None
 
 
-def _start_of(settings: Settings) -> Path | None:
-    """Where on this disk the weights lie that a run starts from."""
-    if settings.pretrained and not settings.weights and (own := settings.model.removeprefix("timm/")) in PACKAGED:
+def _start_of(settings: Settings, model: str) -> Path | None:
+    """Where on this disk the weights lie that one of a run's models starts from."""
+    if settings.pretrained and not settings.weights and (own := model.removeprefix("timm/")) in PACKAGED:
         return packaged_folder(own)
-    name = settings.weights or (None if settings.scratch or settings.model in REGISTRY else settings.model)
+    name = settings.weights or (None if settings.scratch or model in REGISTRY else model)
     path = os.path.expanduser((name or "").removeprefix("local-dir:"))
     return Path(path) if os.path.exists(path) else None
 
 
 def past_of(settings: Settings, folder: Path, saved: dict[str, Any] | None, warn: Warn) -> Past:
     """For the run in `folder`, which resumes if `saved` is its checkpoint."""
-    past = Past()
-    if start := _start_of(settings):
+    past, records = Past(), []
+    for start in filter(None, (_start_of(settings, model) for model in settings.models)):
         config = _beside(start, CONFIG_NAME)[0] or start
         with suppress(InputError):  # Bare weights may lie beside any other file of that name.
-            past = replace(past, pixel_range=read_config(config).pretrained_cfg.get("pixel_range"))
-        past = replace(past, seen=of_weights(start, settings.data, warn))
+            past = replace(past, pixel_range=past.pixel_range or read_config(config).pretrained_cfg.get("pixel_range"))
+        records.append(of_weights(start, settings.data, warn))
+    if known := [record for record in records if record is not None]:  # Any of the models may win.
+        past = replace(past, seen=_merged(known))
     if not saved:
         return past
     if (roster := rosters.load(folder)) and saved["corrupt"]:

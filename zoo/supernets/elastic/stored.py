@@ -1,10 +1,11 @@
-"""The `elastic` entry of a saved model's config.json: how to prune the architecture that the config names."""
+"""The `elastic` entry of a saved model's config.json: how to truncate and prune the architecture that it names."""
 
 from typing import Annotated, Any
 
 from torch import nn
 
 from zoo.errors import InputError
+from zoo.models.truncated import Kind, Truncation, truncate, truncation_of
 from zoo.supernets.elastic.axes import axes_of
 from zoo.supernets.elastic.blocks import ElasticBlock, Widths, pruned
 from zoo.supernets.elastic.rules import elastic_rule, shortcut_of
@@ -12,7 +13,7 @@ from zoo.supernets.elastic.supernet import MAX_CANDIDATES, Elastic
 from zoo.util.checks import short_repr
 from zoo.util.schema import Amount, Count, Float, Schema, check_version, entries, validate
 
-VERSION = 2  # It added `search.merit_offsets`. A pruned network is still written as version 1.
+VERSION = 3  # 2 added `search.merit_offsets`, and 3 `truncation`. A model is written as the oldest that holds it.
 _Widths = Annotated[tuple[Count, ...], entries(0, 8)] | None
 
 
@@ -29,10 +30,16 @@ class _Search(Schema):
 _RENAMED = {"latency_table": "costs", "target_ms": "target"}  # The keys of `search` that are not the options' names.
 
 
+class _Truncation(Schema):
+    last: Count
+    pooling: Kind
+
+
 class Layout(Schema):
     """`widths` has the channels that each pruned block keeps, or null for a dropped one. A supernet adds `search`."""
 
     widths: dict[str, _Widths]
+    truncation: _Truncation | None = None
     search: _Search | None = None
 
 
@@ -45,13 +52,16 @@ def parse_layout(values: dict[str, Any]) -> Layout:
 
 
 def layout_of(model: Any) -> dict[str, Any] | None:
-    """The entry for a supernet or an export. None for any other model."""
-    if not isinstance(model, Elastic):
-        widths = vars(model).get("zoo_widths")
-        return None if widths is None else {"version": 1, "widths": widths}
-    search: dict[str, Any] = {"candidates": {name: block.widths for name, block in model.blocks().items()}}
-    search |= {_RENAMED.get(key, key): value for key, value in model.search_options().items()}
-    return {"version": VERSION, "widths": vars(model.model).get("zoo_widths", {}), "search": search}
+    """The entry for a supernet, an export or a truncated model. None for any other."""
+    inner = model.model if isinstance(model, Elastic) else model
+    entry = {"version": 1, "widths": vars(inner).get("zoo_widths", {})}
+    if isinstance(model, Elastic):
+        search: dict[str, Any] = {"candidates": {name: block.widths for name, block in model.blocks().items()}}
+        search |= {_RENAMED.get(key, key): value for key, value in model.search_options().items()}
+        entry |= {"version": 2, "search": search}
+    if truncation := truncation_of(inner):
+        entry |= {"version": VERSION, "truncation": truncation._asdict()}
+    return entry if entry["version"] > 1 or "zoo_widths" in vars(inner) else None
 
 
 def _checked_block(model: nn.Module, name: str, candidates: list[Widths]) -> nn.Module:
@@ -76,7 +86,9 @@ def _checked_block(model: nn.Module, name: str, candidates: list[Widths]) -> nn.
 
 
 def reshape(model: Any, layout: Layout) -> None:
-    """Prunes a freshly built model's blocks, or makes them choices, so that the saved weights fit."""
+    """Truncates a freshly built model, and prunes its blocks or makes them choices, so that the saved weights fit."""
+    if layout.truncation:
+        truncate(model, Truncation(layout.truncation.last, layout.truncation.pooling))
     for name, widths in layout.widths.items():
         model.set_submodule(name, pruned(_checked_block(model, name, [widths]), widths))
     model.zoo_widths = dict(layout.widths)

@@ -34,6 +34,8 @@ class Elastic(Supernet):
 
     # People prune a trained model when they have few images, and then steps are what is short.
     search_defaults: Mapping[str, Any] = {"batch_size": 64, "keep": "best", "warmup_epochs": 0.0}
+    start_merits: Mapping[str, list[float]] | None = None
+    _planned: Sequence[dict[str, int]] = ()
 
     def __init__(self, model: Any, input_size: Sequence[int], seed: int | None = None, fresh: bool = False) -> None:
         super().__init__()
@@ -67,8 +69,19 @@ class Elastic(Supernet):
     def labels(self) -> dict[str, list[str]]:
         return {name: [each.extra_repr() for each in block.candidates] for name, block in self.blocks().items()}
 
+    def largest(self) -> dict[str, int]:
+        """The route that prunes nothing."""
+        return {name: gate.num_branches - 1 for name, gate in self.gates().items()}
+
+    def start_from(self, merits: Mapping[str, list[float]], path: Sequence[int] | None) -> None:
+        """Has a search start from these merits, and shortlists that path, or with None the largest."""
+        self.start_merits, self._planned = merits, [self.largest() if path is None else self.checked(list(path))]
+
+    def shortlist(self) -> list[dict[str, int]]:
+        return list(self._planned)
+
     def whole(self) -> nn.Module | None:
-        return self.subnet({name: gate.num_branches - 1 for name, gate in self.gates().items()}) if self.fresh else None
+        return self.subnet(self.largest()) if self.fresh else None
 
     @torch.no_grad()
     def inherit(self, whole: nn.Module) -> None:
@@ -77,7 +90,11 @@ class Elastic(Supernet):
         for key, value in whole.state_dict().items():
             name = next((name for name in blocks if key.startswith(f"{name}.")), None)
             own[key if name is None else f"{name}.block{key.removeprefix(name)}"].copy_(value)
-        for block in blocks.values():
+        self.sort()
+
+    def sort(self) -> None:
+        """Puts each block's most important channels first, as its weights now are."""
+        for block in self.blocks().values():
             sort_channels(block.block, block.shared.axes)
 
     def forward(self, x: Tensor) -> Output:
