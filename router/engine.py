@@ -106,17 +106,18 @@ class Backend:
     def release(self, module: nn.Module) -> None:
         """Called when an estimator has run this idle candidate in backward."""
 
-    def idle_parameters(self, gate: BaseGate, taken: int) -> list[Tensor]:
-        """The parameters of the gate's other branches."""
+    def idle_parameters(self, engine: Engine, gate: BaseGate, taken: int) -> list[Tensor]:
+        """The weights of the gate's other branches, without the logits."""
         parts = [part for index, branch in enumerate(gate.branches()) if index != taken for part in branch]
         modules = [part for part in parts if isinstance(part, nn.Module)]
-        return internals.parameters_of(modules) + [part for part in parts if isinstance(part, Tensor)]
+        tensors = internals.parameters_of(modules) + [part for part in parts if isinstance(part, Tensor)]
+        logits = {id(choice.logits) for choice in engine.choices} if tensors else ()
+        return [tensor for tensor in tensors if id(tensor) not in logits]
 
     def idle_tensors(self, engine: Engine, frame: Frame) -> list[Tensor]:
-        """The trainable weights of the frame's idle branches, without the logits."""
-        logits = {id(choice.logits) for choice in engine.choices}
-        found = (self.idle_parameters(gate, branch) for gate, branch in frame.taken)
-        return [tensor for tensors in found for tensor in tensors if tensor.requires_grad and id(tensor) not in logits]
+        """The trainable weights of the frame's idle branches."""
+        found = (self.idle_parameters(engine, gate, branch) for gate, branch in frame.taken)
+        return [tensor for tensors in found for tensor in tensors if tensor.requires_grad]
 
     def may_hide_weights(self, engine: Engine, frame: Frame) -> bool:
         """Whether the frame's module has trainable weights that a gate may leave idle without owning them."""

@@ -36,13 +36,15 @@ def _stamp(logits: Tensor) -> object:
     return object() if logits.is_inference() else (logits.data_ptr(), internals.version(logits))
 
 
-def _require_one_each(choice: BaseChoice) -> None:
-    count, logits, costs = len(choice.candidates), _logits_of(choice).numel(), choice.costs
+def _checked_logits(choice: BaseChoice) -> Tensor:
+    """Raises unless there is one for each candidate."""
+    count, logits, costs = len(choice.candidates), (tensor := _logits_of(choice)).numel(), choice.costs
     if logits != count or (costs is not None and len(costs) != count):
         raise ValueError(
             f"{choice.path!r} has {count} candidates, {logits} logits and {len(costs or ()) or 'no'} costs. After "
             "adding or removing a candidate, assign `logits` and `costs` to match, and call router.attach(model) again."
         )
+    return tensor
 
 
 def _read(choices: list[BaseChoice]) -> dict[int, list[float]]:
@@ -71,9 +73,7 @@ class HostLogits:
     def probabilities(self) -> dict[int, list[float]]:
         """Each choice's probabilities, by gate index."""
         choices, copy = list(self._choices), self._copy
-        for choice in choices:
-            _require_one_each(choice)
-        stamps = [_stamp(_logits_of(choice)) for choice in choices]
+        stamps = [_stamp(_checked_logits(choice)) for choice in choices]
         if copy is None or stamps != copy[0]:
             self._copy = copy = stamps, _read(choices)
             if choices:

@@ -40,7 +40,7 @@ class WeakList(Generic[T]):
         return None if (item := self._items[index]) is None else item()
 
     def __iter__(self) -> Iterator[T]:
-        return iter([item for item in self.slots() if item is not None])
+        return iter([item for ref in self._items if ref is not None and (item := ref()) is not None])
 
     def __bool__(self) -> bool:
         return any(item is not None for item in self.slots())

@@ -40,8 +40,9 @@ def _learnt(engine: Engine, fixed: Mapping[int, int]) -> dict[int, list[float]]:
 
 def draw(engine: Engine, forward: Forward) -> list[int]:
     """Gives the forward its route."""
-    fixed, resting = forward.held | forward.mode.replayed, [gate for gate in engine.gates if not gate.training]
-    if training := any(gate.training for gate in engine.gates):
+    gates, fixed = list(engine.gates), forward.held | forward.mode.replayed
+    resting = [gate for gate in gates if not gate.training]
+    if training := len(resting) < len(gates):
         engine.mailbox.collect(engine.stream, must=forward.grad)
         forward.drawn_at = engine.stream.get() if forward.grad else None
         if forward.drawn_at and (forward.drawn_at[1] + 1) % _REREAD == 0 and not forward.recorded:

@@ -6,12 +6,15 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
 from . import torch_internals as internals
+
+_PLAIN = frozenset({type(None), bool, int, float, str})  # Most of a call's other arguments.
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -24,9 +27,11 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """`value` with each tensor mapped. Containers keep their types, and are copied only if they change."""
     if isinstance(value, Tensor):
         return function(value)
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, list | tuple):
         mapped = [map_tensors(function, item) for item in value]
-        if all(new is old for new, old in zip(mapped, value, strict=True)):
+        if all(map(is_, mapped, value)):
             return value
         return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
 
@@ -35,7 +40,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
     # A dict subclass may hold each tensor twice, as an item and as an attribute.
     items = changes(value) if isinstance(value, MutableMapping) else {}
-    fields = changes(_fields(value))
+    fields = {} if type(value) is dict else changes(_fields(value))
     if not items and not fields:
         return value
     value = _shallow_copy(value)

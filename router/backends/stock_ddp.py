@@ -127,10 +127,10 @@ class StockDDPBackend(Backend):
         if (ddp := self._ddp()) is not None:  # Or a second try would broadcast the buffers again, on this rank alone.
             ddp.require_forward_param_sync = False
 
-    def idle_parameters(self, gate: BaseGate, taken: int) -> list[Tensor]:
+    def idle_parameters(self, engine: Engine, gate: BaseGate, taken: int) -> list[Tensor]:
         known = self._idle.setdefault(gate, {})  # They last, since DDP's parameters cannot change.
         if taken not in known:
-            known[taken] = super().idle_parameters(gate, taken)
+            known[taken] = super().idle_parameters(engine, gate, taken)
         return known[taken]
 
     def finish(self, engine: Engine, frame: Frame, output: Any, tensors: list[Tensor]) -> Any:
@@ -198,10 +198,11 @@ class StockDDPBackend(Backend):
         running = self._pass or self._running()
         if running.is_late:
             raise RuntimeError(_SECOND_BACKWARD)
-        if not self._reducer.reported and self._syncs():
+        reducer, is_ignored = self._reducer, running.ignored.depth
+        if not reducer.reported and self._syncs():
             self._send_header()
-        self._reducer.report(index, grads[0] is not None and not running.ignored.depth, bool(running.calls))
-        return (None,) if running.ignored.depth else None
+        reducer.report(index, grads[0] is not None and not is_ignored, bool(running.calls))
+        return (None,) if is_ignored else None
 
     def _send_header(self) -> None:
         """Not under `join`, where a rank that has run out of inputs sends nothing."""

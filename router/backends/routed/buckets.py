@@ -137,9 +137,7 @@ class Bucket:
         first = self._grads[0]
         if first is None or first.untyped_storage().nbytes() != self._size * first.itemsize:
             return None
-        if self._may_move and not internals.owns_memory(
-            first
-        ):  # A fresh one may be a view of an activation's gradient.
+        if self._may_move and not internals.owns_memory(first):  # It may be a view of an activation's gradient.
             return None
         start = first.untyped_storage().data_ptr()
         for grad, layout, offset in zip(self._grads, self._layouts, self._offsets, strict=True):
