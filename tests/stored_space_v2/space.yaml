@@ -1,0 +1,13 @@
+version: 2
+widths: [8]
+depths: [2]
+strides: [2]
+kernels: [3]
+expansions: [2]
+candidates: [plain]
+zero: true
+stem: 8
+stem_stride: 2
+first: 0
+head: 16
+image_size: 12
