@@ -1,7 +1,14 @@
 import gc
+import os
+import sys
+from contextlib import suppress
 
 import pytest
 import torch
+
+# Containers often turn bytecode caches off. Each new interpreter would then compile the project again, for a second.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_collection_modifyitems(items):
@@ -18,3 +25,7 @@ def pytest_collection_finish():
 def pytest_configure():
     """Two workers and their ranks share the cores, and the tensors are tiny."""
     torch.set_num_threads(1)
+    gc.set_threshold(20_000)
+    # Inherited by every rank. Otherwise gloo's thread, on waking, displaces the one whose lock it then spins for.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -15,7 +15,11 @@ MODULES = [
     "torch.distributed.checkpoint",
     "router",
     "zoo.cli.train",
-    "onnxscript",
+    "zoo.costs.onnx_graph",
+    "zoo.supernets.proxyless",
+    "numpy.ma",
+    "onnxscript.function_libs.torch_lib.ops",
+    "torch.export._trace",
     "torch.onnx._internal.exporter._core",
 ]
 
@@ -23,5 +27,12 @@ gc.disable()
 for name in MODULES:
     with suppress(Exception):  # The test that needs it will say what is wrong.
         importlib.import_module(name)
+with suppress(Exception):  # What each job would otherwise build on first use.
+    importlib.import_module("PIL.Image").init()
+    templates = importlib.import_module("zoo.report")._TEMPLATES
+    for name in templates.list_templates(["html", "css"]):
+        templates.get_template(name)
+    importlib.import_module("zoo.settings").check({"epochs": 1})
+gc.set_threshold(20_000)
 gc.freeze()  # Or each child's collector walks all of this, and so copies every page.
 gc.enable()

@@ -16,10 +16,18 @@ from benchmarks.speed import trainer
 from tests.scripts import torchrun
 from tests.training.jobs import SPACE, write_shapes
 
+# After `unfreeze`, each collection would walk all that the fork server imported: as long as the benchmark itself.
+SPEED = """
+import gc
+from benchmarks.speed import __main__ as speed, sharded
+gc.unfreeze, sharded.LAYERS = lambda: None, 3
+speed.main()
+"""
+
 
 def test_the_speed_benchmark_runs_every_contender(tmp_path):
     sizes = ["--tiny", "--steps", 2, "--batch-size", 2, "--image-size", 32]
-    printed = torchrun("-m", "benchmarks.speed", *sizes, "--json", tmp_path / "ratios.json", timeout=280).stdout
+    printed = torchrun("-c", SPEED, *sizes, "--json", tmp_path / "ratios.json", timeout=280).stdout
     ratios = json.loads((tmp_path / "ratios.json").read_text())
     assert printed.count("###") - 1 == len(ratios) == 12
     assert len(ratios["weights"]) == 6

@@ -92,7 +92,7 @@ def test_a_run_on_a_device_follows_the_one_on_the_cpu(on_device, flags, shapes, 
 
 def test_a_compiled_search_with_checkpointed_activations_runs_on_a_device(on_device, shapes, tmp_path):
     flags = [*SEARCH, *SHORT, "--epochs", 1, "--finetune-epochs", 0, "--data", shapes, "--device", "auto"]
-    flags += ["--amp", "off", "--workers", 1, "--output"]
+    flags += ["--space", SPACE.replace("depths: [3]", "depths: [2]"), "--amp", "off", "--workers", 1, "--output"]
     assert on_device(compile_and_train, *flags, tmp_path / "compiled", "--compile", "--checkpoint-activations") == 0
     assert on_device(compile_and_train, *flags, tmp_path / "eager") == 0
     assert losses(tmp_path / "compiled") == pytest.approx(losses(tmp_path / "eager"), abs=0.02)

@@ -9,7 +9,7 @@ from torch import nn
 
 import router
 import zoo
-from tests.searching.test_search import SPACE, STEER, budget_at
+from tests.searching.test_search import SPACE, STEER, budget_at, stripes
 from tests.training.jobs import SEARCH, SMALL, rows, summary, train_here
 from zoo.cli import main
 from zoo.costs import Setup
@@ -65,9 +65,8 @@ class Features(nn.Module):
         self.order, self.blind = order, blind
 
     def forward(self, x):
-        found = torch.stack([x.diff(2, dim).abs().mean((1, 2, 3)) for dim in (2, 3)], 1)
-        found = found * found.new_tensor([1, not self.blind])
-        return nn.functional.pad(found, (2 * self.order, 4 - 2 * self.order))
+        found = stripes(x) * torch.tensor([1.0, not self.blind])
+        return nn.functional.linear(found, torch.eye(6)[:, 2 * self.order : 2 * self.order + 2])
 
 
 def test_measured_losses_overrule_both_the_price_and_the_prior(shapes, tmp_path):

@@ -11,21 +11,28 @@ import router
 import zoo
 from tests.ranks import run_cases
 from tests.training.jobs import SMALL, rows, summary, train_here
+from zoo.costs import Setup, measure_modules
 
 ESTIMATORS = ["compare", "full", "two-path", "reinforce", "gumbel", "evolution", "random"]
 SPACE = "{widths: [8], depths: [5], strides: [1], kernels: [3, 7], expansions: [2, 6], stem: 8, first: 8, head: 16}"
 STEER = [*SMALL, "--space", SPACE, "--latency-table", "macs", "--finetune-epochs", 0, "--arch-every", 1]
 
 
+def stripes(x):
+    """How much neighbours differ, down and across. By operations that the ONNX writer knows, which saves seconds."""
+    down = torch.tensor([[0.0, 1, 0], [0, -2, 0], [0, 1, 0]])
+    return nn.functional.conv2d(x, 2 * torch.stack([down, down.T])[:, None]).relu().mean((2, 3))
+
+
 class Stripes(nn.Module):
-    """How much neighbours differ, down and across. Left with one direction or none, two classes look alike."""
+    """Left with one direction or none, two classes look alike."""
 
     def __init__(self, down, across):
         super().__init__()
         self.register_buffer("mask", torch.tensor([down, across], dtype=torch.float32))
 
     def forward(self, x):
-        return torch.stack([x.diff(2, dim).abs().mean((1, 2, 3)) for dim in (2, 3)], 1) * self.mask
+        return stripes(x) * self.mask
 
 
 class Viewed(nn.Sequential):
@@ -87,6 +94,15 @@ def test_choices_without_costs_are_timed_and_the_result_is_stored(shapes, tmp_pa
     assert json.loads((result.folder / "summary.json").read_text()) == result.summary
     reopened, images = zoo.create_model(result.folder / "model", model=toy(None)).eval(), torch.randn(4, 1, 12, 12)
     torch.testing.assert_close(reopened(images), result.model(images))
+
+
+def test_a_module_that_only_the_newer_exporter_knows_is_timed_in_onnx_runtime():
+    class Differences(nn.Module):
+        def forward(self, x):
+            return x.diff(2)
+
+    (ms,) = measure_modules([(Differences(), torch.zeros(1, 8))], Setup(runtime="onnxruntime"), seconds=0)
+    assert ms > 0
 
 
 @pytest.mark.parametrize(

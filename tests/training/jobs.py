@@ -85,7 +85,7 @@ def kill_if_alive(pid):
         os.kill(pid, signal.SIGKILL)
 
 
-def _job_main(flags, folder, log, patch):
+def _job_main(flags, folder, log, patch, torchrun):
     os.setsid()
     os.chdir(folder)
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -106,13 +106,17 @@ def _job_main(flags, folder, log, patch):
     timing.MAX_SAMPLES, pricing._FOR_REFERENCE = 500, 0  # No test of a job depends on how well it times.
     if patch:
         patch()  # The ranks are forked, so they inherit it.
+    if torchrun:
+        from torch.distributed import run
+
+        sys.exit(run.main([*torchrun, "--run-path", "--start-method=fork", str(ROOT / "train.py"), *map(str, flags)]))
     sys.exit(main(["train", *map(str, flags)]))
 
 
 class Job:
-    def __init__(self, flags, folder, log, patch):
+    def __init__(self, flags, folder, log, patch, torchrun=()):
         self.log = log
-        self.process = CONTEXT.Process(target=_job_main, args=(flags, folder, log, patch))
+        self.process = CONTEXT.Process(target=_job_main, args=(flags, folder, log, patch, torchrun))
         self.process.start()
         self.pid = self.process.pid
 
@@ -142,6 +146,12 @@ class Jobs:
     def start(self, *flags, nproc=2, patch=None):
         log = self.folder / f"job{len(self.started)}.log"
         self.started.append(Job(["--nproc", nproc, *flags], self.folder, log, patch))
+        return self.started[-1]
+
+    def torchrun(self, options, *flags, folder=None, patch=None):
+        """Starts `train.py` under the real torchrun, with these `options`. It forks the ranks, which import nothing."""
+        log = self.folder / f"job{len(self.started)}.log"
+        self.started.append(Job(flags, folder or self.folder, log, patch, options))
         return self.started[-1]
 
     def run(self, *flags, code=0, **options):

@@ -5,7 +5,6 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from functools import partial
@@ -19,7 +18,7 @@ from zoo.job import launch
 from zoo.training.trainer import ModelRunner, PhaseTrainer
 from zoo.training.world import World
 
-from .jobs import FIXED, ROOT, SEARCH, before_step, processes, rows, saved_steps, snapshot, summary, wait_for
+from .jobs import FIXED, SEARCH, before_step, processes, rows, saved_steps, snapshot, summary, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
 
@@ -97,18 +96,16 @@ def test_a_frozen_rank_is_given_up_after_the_timeout(jobs, shapes):
     wait_for(ended, 36)
 
 
-def test_torchrun_restarts_a_job_that_lost_a_rank(shapes, tmp_path):
-    run, log = tmp_path / "run", tmp_path / "log"
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=localhost"]
-    command += ["--nproc-per-node=2", "--max-restarts=1", ROOT / "train.py", *SEARCH, "--finetune-epochs", 10]
-    command += ["--data", shapes, "--save-every", 4, "--resume", "--output", run]
-    with log.open("w") as file, subprocess.Popen(list(map(str, command)), stdout=file, stderr=file) as launcher:
-        try:
-            wait_for(lambda: max(saved_steps(run), default=0) >= 4, 150)
-            os.kill(processes(log)[-1], signal.SIGKILL)
-            assert launcher.wait(200) == 0, log.read_text()
-        finally:
-            launcher.kill()
+def test_torchrun_restarts_a_job_that_lost_a_rank(jobs, shapes):
+    options, run = (
+        ["--standalone", "--local-addr=localhost", "--nproc-per-node=2", "--max-restarts=1"],
+        jobs.folder / "run",
+    )
+    flags = [*SEARCH, "--finetune-epochs", 10, "--data", shapes, "--save-every", 4, "--resume", "--output", run]
+    job = jobs.torchrun(options, *flags)
+    wait_for(lambda: max(saved_steps(run), default=0) >= 4, 150)
+    os.kill(job.ranks()[-1], signal.SIGKILL)
+    assert job.wait(200) == 0, job.output
     assert summary(run)["resumed_from_step"] >= 4
     assert [row["step"] for row in rows(run)] == list(range(1, summary(run)["steps"] + 1))
 

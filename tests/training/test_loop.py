@@ -151,6 +151,6 @@ def test_a_compiled_search_follows_the_eager_one(jobs, shapes):
 
 
 def test_a_timm_model_trains_with_real_skipping(jobs, shapes):
-    flags = ["--model", "timm/convnext_atto", "--drop-rate", 0.3, "--image-size", 32, "--epochs", 0.5]
+    flags = ["--model", "timm/test_convnext", "--drop-rate", 0.3, "--image-size", 32, "--epochs", 0.5]
     jobs.run(*SMALL, *flags, "--data", shapes, "--output", "run")
-    assert len(zoo.create_model(jobs.folder / "run" / "model").router.sample()) == 12
+    assert len(zoo.create_model(jobs.folder / "run" / "model").router.sample()) == 9

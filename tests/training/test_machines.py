@@ -1,13 +1,14 @@
 """Two machines, as network namespaces joined by a cable, each with a folder of its own."""
 
+import ctypes
 import os
 import shutil
 import subprocess
-import sys
+from functools import partial
 
 import pytest
 
-from .jobs import ROOT, SPACE, kill_if_alive, processes, rows, saved_steps, summary, wait_for
+from .jobs import SPACE, kill_if_alive, processes, rows, saved_steps, summary, wait_for
 
 
 def ip(*words):
@@ -38,33 +39,38 @@ def hosts():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
-def launch(hosts, folders):
-    launchers = []
-    for number, (host, folder) in enumerate(zip(hosts, folders, strict=True)):
-        command = ["ip", "netns", "exec", host, sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
-        command += [f"--node-rank={number}", "--master-addr=192.0.2.1", ROOT / "train.py", "--config=job.yaml"]
-        with (folder / "log").open("w") as log:
-            environment = os.environ | {"GLOO_SOCKET_IFNAME": "cable", "OMP_NUM_THREADS": "1"}
-            launchers.append(subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log))
-    return launchers
+def move_to(host):
+    """As `ip netns exec`, for a process that is running."""
+    with open(f"/run/netns/{host}") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    os.environ["GLOO_SOCKET_IFNAME"] = "cable"
 
 
-def test_a_job_on_two_machines_takes_settings_table_and_state_from_the_first(hosts, shapes, tmp_path):
+def launch(jobs, hosts, folders):
+    options = ["--nnodes=2", "--master-addr=192.0.2.1"]
+    return [
+        jobs.torchrun([*options, f"--node-rank={at}"], "--config=job.yaml", folder=folder, patch=partial(move_to, host))
+        for at, (host, folder) in enumerate(zip(hosts, folders, strict=True))
+    ]
+
+
+def test_a_job_on_two_machines_takes_settings_table_and_state_from_the_first(hosts, jobs, shapes, tmp_path):
     first, second = folders = [tmp_path / "first", tmp_path / "second"]
     for folder in folders:
         shutil.copytree(shapes, folder / "data")
     settings = f"data: data\nspace: {SPACE}\nbatch_size: 12\nworkers: 0\ndevice: cpu\nepochs: 4\nfinetune_epochs: 3\n"
     (first / "job.yaml").write_text(settings + "save_every: 3\nresume: true\noutput: run\n")
-    launchers = launch(hosts, folders)
-    wait_for(lambda: max(saved_steps(first / "run"), default=0) >= 3 or launchers[0].poll() is not None, 150)
-    for pid in processes(second / "log"):
+    launchers = launch(jobs, hosts, folders)
+    wait_for(lambda: max(saved_steps(first / "run"), default=0) >= 3 or not launchers[0].process.is_alive(), 150)
+    for pid in processes(launchers[1].log):
         kill_if_alive(pid)
     assert all(launcher.wait(60) for launcher in launchers)
     table = (first / "run" / "latency.json").read_bytes()
-    assert [launcher.wait(150) for launcher in launch(hosts, folders)] == [0, 0], (first / "log").read_text()
+    launchers = launch(jobs, hosts, folders)
+    assert [launcher.wait(150) for launcher in launchers] == [0, 0], launchers[0].output
     found = summary(first / "run")
     assert found["world_size"] == 2
     assert 3 <= found["resumed_from_step"] < found["steps"]
     assert [row["step"] for row in rows(first / "run")] == list(range(1, found["steps"] + 1))
     assert (first / "run" / "latency.json").read_bytes() == table
-    assert {path.name for path in second.iterdir()} == {"data", "log"}
+    assert {path.name for path in second.iterdir()} == {"data"}
