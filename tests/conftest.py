@@ -25,7 +25,6 @@ def pytest_collection_finish():
 def pytest_configure():
     """Two workers and their ranks share the cores, and the tensors are tiny."""
     torch.set_num_threads(1)
-    gc.set_threshold(20_000)
     # Inherited by every rank. Otherwise gloo's thread, on waking, displaces the one whose lock it then spins for.
     with suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -33,6 +33,5 @@ with suppress(Exception):  # What each job would otherwise build on first use.
     for name in templates.list_templates(["html", "css"]):
         templates.get_template(name)
     importlib.import_module("zoo.settings").check({"epochs": 1})
-gc.set_threshold(20_000)
 gc.freeze()  # Or each child's collector walks all of this, and so copies every page.
 gc.enable()
