@@ -1,6 +1,6 @@
 """Trains a slimmable network, and each of its widths as a plain network, for equal epochs with the same flags.
 
-python -m benchmarks.slimmable CIFAR_FOLDER --flags --image-size 16 --epochs 10 --nproc 1
+python -m benchmarks.slimmable CIFAR_FOLDER --flags --image-size 16 --epochs 6 --nproc 1
 """
 
 import argparse

@@ -20,7 +20,7 @@ WRAPPERS = {
     "stock": DistributedDataParallel,
 }
 SIDES = {"slim_resnet20": 8, "slim_mobilenetv2": 8, "slim_resnet50": 8, "proxyless_fashion_supernet": 25}
-QUICK = ("slim_resnet20", "proxyless_fashion_supernet")
+QUICK = ("slim_resnet20",)
 
 
 def staged_reference(route, state):
@@ -36,7 +36,7 @@ def staged_reference(route, state):
 
 def train(name, wrapper):
     """Steps of one drawn route, in turn with steps of several. Returns the routes."""
-    options = {"widths": WIDTHS[:2]} if name not in QUICK else {}
+    options = {"widths": WIDTHS[:2]} if name in ("slim_mobilenetv2", "slim_resnet50") else {}
     model, taken = zoo.create_model(name, num_classes=3, in_chans=3, **options).double(), []
     ddp, optimizer = WRAPPERS[wrapper](model), torch.optim.SGD(model.parameters(), 1e-3)
     for step in range(3):
@@ -64,7 +64,7 @@ def train(name, wrapper):
         wanted = {}
         for key, gradient in expected.items():  # Two keys may name one parameter.
             wanted[model.get_parameter(key)] = wanted.get(model.get_parameter(key), 0) + gradient
-        assert len(wanted) < len([*model.parameters()]) or name not in QUICK  # Some are idle, and must hold None.
+        assert len(wanted) < len([*model.parameters()]) or not step % 2  # Some are idle, and must hold None.
         torch.testing.assert_close(
             {key: p.grad for key, p in model.named_parameters()},
             {key: wanted.get(p) for key, p in model.named_parameters()},

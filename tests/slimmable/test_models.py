@@ -99,3 +99,12 @@ def test_a_wrong_width_is_named(width):
 def test_wrong_widths_are_named(widths, message):
     with pytest.raises(zoo.InputError, match=message):
         zoo.create_model("slim_resnet20", widths=widths)
+
+
+@pytest.mark.parametrize("name", ["slim_fashion", "proxyless_fashion_supernet"])
+def test_images_of_another_shape_are_refused_though_a_slice_would_fit_them(name):
+    model = zoo.create_model(name, in_chans=3).eval()
+    for route in model.router.sandwich(0):
+        for shape, message in (((1, 28), "3 channels, not 1"), ((3, 24), "28 px"), ((3, 56), "28 px")):
+            with model.router.replay(route), pytest.raises(zoo.InputError, match=message):
+                model(torch.zeros(1, *shape, shape[-1]))

@@ -32,3 +32,11 @@ def test_times_that_follow_from_the_layers_sizes_are_recovered(supernet, monkeyp
     for route in supernet.router.sandwich(8):
         assert table(route) == pytest.approx(ms(supernet.subnet(route)), rel=0.02)
     assert table.error < 0.01
+
+
+def test_one_batch_of_a_loader_calibrates_every_set_of_statistics():
+    supernet = zoo.create_model("proxyless_fashion_supernet", image_size=8)
+    with pytest.raises(zoo.InputError, match="no batches"):
+        supernet.calibrate([])
+    supernet.calibrate([[torch.randn(2, 1, 8, 8), torch.zeros(2)]])
+    assert all(mean.any() for name, mean in supernet.named_buffers() if name.endswith("running_mean"))

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,8 @@ from zoo.factory import create_model, is_supernet
 from zoo.inference.evaluate import Selection, select
 from zoo.inference.export_files import INT8, ONNX, refresh_files
 from zoo.inference.saved import context_for, local_path, one_process
+from zoo.models.own_names import SLIMMABLE
+from zoo.pretrained.catalog import imagenet_labels
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.sources import resolve
 from zoo.runs import seen
@@ -45,8 +46,7 @@ def _fitting(supernet: Supernet, target: float, device: str) -> tuple[dict[str, 
     for trims_left in reversed(range(_TRIMS + 1)):
         timing, cheaper = timed(supernet, supernet.subnet(route), device), route
         if trims_left and timing.checks_budget and timing.ms > target:
-            with suppress(InputError):  # Nothing is cheaper.
-                cheaper = supernet.best_route(table(route) * (1 - NOISE / 2) * target / timing.ms)
+            cheaper = supernet.best_route(max(table.range()[0], table(route) * (1 - NOISE / 2) * target / timing.ms))
         if cheaper == route:
             break
         route = cheaper
@@ -73,7 +73,8 @@ def export_supernet(
     """Saves the best network for each budget in `unit`, with its ONNX file. `flags` are checked settings."""
     place = local_path(name, pretrained)
     if name.lower().endswith(ONNX) or not is_supernet(source := resolve(place or name, Cache(None), pretrained)):
-        raise InputError(f"budgets need the folder of a finished search, or a supernet, and {name} is none")
+        hint = "; choose its size with --width" * (name in SLIMMABLE)
+        raise InputError(f"budgets need the folder of a finished search, or a supernet, and {name} is none{hint}")
     targets, world = sorted(set(map(float, targets))), one_process(flags.get("device", "auto"))
     folders, supernet = _folders(name, targets, unit, output, force), create_model(place or name, pretrained).eval()
     if not pretrained and source.weights is None:
@@ -81,6 +82,8 @@ def export_supernet(
     if "data" not in flags and (INT8 in suffixes or not hasattr(supernet, "calibrate")):
         needs = "--int8 calibrates" if INT8 in suffixes else f"a network of {name} gets its BatchNorm statistics"
         raise InputError(f"{needs} on images like those that it will see: give them with --data")
+    if labels := pretrained and imagenet_labels(name, supernet.num_classes):
+        supernet.pretrained_cfg.setdefault("label_names", labels)
     images = select(None, flags, None, warn) if "data" in flags else None
     record = seen.recorded(source.weights) if isinstance(source.weights, Path) else None
 

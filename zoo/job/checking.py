@@ -8,6 +8,7 @@ from zoo.settings import Settings
 from zoo.tasks import Task
 from zoo.training.context import call, predictions
 from zoo.training.optimizing import make_optimizer
+from zoo.training.routes import check_rule
 
 
 def try_model(model: nn.Module, task: Task) -> bool:
@@ -31,6 +32,7 @@ def try_model(model: nn.Module, task: Task) -> bool:
 
 def check_model(model: nn.Module, settings: Settings, task: Task, ranks: int) -> None:
     """Finds out now what would otherwise end the first step with a traceback."""
+    check_rule(settings.routes, model, settings.model)
     if settings.batch_size < (shares := ranks * settings.accumulate):
         parts = f" in {settings.accumulate} micro-batches each" * (settings.accumulate > 1)
         raise InputError(f"--batch-size {settings.batch_size} is too small to be shared by {ranks} ranks{parts}")

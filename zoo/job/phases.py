@@ -21,7 +21,6 @@ from zoo.supernets import Supernet
 from zoo.training.context import save_trained
 from zoo.training.loop import Loop
 from zoo.training.phase import Phase, PhaseRunner, steps_in
-from zoo.training.routes import check_rule
 from zoo.training.scoring import recalibrate, score
 from zoo.training.trainer import PhaseTrainer
 
@@ -50,7 +49,6 @@ class Part:
 
 def parts_of(job: Job) -> list[Part]:
     settings, steps = job.settings, partial(steps_in, per_epoch=job.context.per_epoch)
-    check_rule(settings.routes, job.model, settings.model)
     if not isinstance(job.model, Supernet):
         return [Part(Phase("train", steps(settings.epochs), settings.lr, all_images=True, final=True))]
     parts, epochs, warmup = [], settings.epochs, settings.warmup_epochs

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 import router
 from zoo.costs import CostTable, Route, Setup, measure_modules
 from zoo.costs.setups import hardware
+from zoo.errors import InputError
 from zoo.models.convnet import ConvBlock, ConvNet, HeadedNetwork, Layout, checked_layout
 from zoo.supernets.base import Output, Supernet
 from zoo.supernets.convnet import Stage, stages_of
@@ -103,21 +104,26 @@ class StagedSupernet(SwitchableHead, HeadedNetwork, Supernet):
         ]
 
     @torch.no_grad()
-    def calibrate(self, inputs: Iterable[Tensor]) -> None:
-        """Measures every set of BatchNorm statistics again, on up to 128 batches. Each runs on another route.
+    def calibrate(self, inputs: Iterable[Any]) -> None:
+        """Measures every set of BatchNorm statistics again. In training each gets few steps, and lags the weights.
 
-        In training each set gets only a few of the steps, and so lags behind the weights.
+        It runs 128 batches, each on another route, and repeats `inputs` if they are fewer. They are batches of images,
+        or a loader's `[images, labels]`.
         """
+        batches = itertools.cycle([inputs] if isinstance(inputs, Tensor) else inputs)
+        if (first := next(batches, None)) is None:
+            raise InputError("inputs holds no batches, so there is nothing to measure the statistics on")
         norms: list[Any] = [module for module in self.modules() if hasattr(module, "running_var")]
+        routes = self._covering(0) + self._covering(1)
         momenta, training = [norm.momentum for norm in norms], self.training
         self.eval()
         try:
             for norm in norms:
                 norm.num_batches_tracked.zero_()
                 norm.training, norm.momentum = True, None  # A plain mean, in which the old values have no part.
-            for picks, batch in zip(self._covering(0) + self._covering(1), inputs, strict=False):
+            for picks, batch in zip(routes, itertools.chain([first], batches), strict=False):
                 with self.router.replay(self.checked(picks)):
-                    self(batch)
+                    self((batch if isinstance(batch, Tensor) else batch[0]).to(norms[0].running_var.device))
         finally:
             for norm, momentum in zip(norms, momenta, strict=True):
                 norm.momentum = momentum

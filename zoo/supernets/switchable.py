@@ -42,12 +42,18 @@ def _drawn(gate: Any) -> int:
 
 
 class SwitchableConv(nn.Conv2d):
-    """A convolution that takes as many channels as it is given, and gives `sizes[i]` at option i of `width`."""
+    """A convolution that gives `sizes[i]` channels at option i of `width`.
+
+    It takes as many as it is given, unless it has `fixed_inputs`, as the one that reads the images does.
+    """
 
     width: Value[float]
     sizes: tuple[int, ...]
+    fixed_inputs: bool
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.fixed_inputs and input.shape[1] != self.in_channels:
+            raise InputError(f"the model takes images of {self.in_channels} channels, not {input.shape[1]}")
         return sliced_conv(self, input, self.sizes[_drawn(self.width)])
 
 
@@ -82,8 +88,13 @@ class SwitchableHead(BlockNetwork):
     """A network whose classifier reads as many features as the route has made."""
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        x = super().forward_head(x, pre_logits=True)
-        return sliced_linear(self.classifier, x) if isinstance(self.classifier, nn.Linear) and not pre_logits else x
+        y, linear = super().forward_head(x, pre_logits=True), self.classifier
+        if pre_logits or not isinstance(linear, nn.Linear):
+            return y
+        if y.shape[1] * self.num_features != x.shape[1] * linear.in_features:  # A flattened map of another size.
+            side = self.pretrained_cfg["input_size"][-1]
+            raise InputError(f"the model takes images of {side} px, and these leave a map of {tuple(x.shape[2:])}")
+        return linear(y) if y.shape[1] == linear.in_features else sliced_linear(linear, y)
 
 
 def make_switchable(
@@ -95,7 +106,8 @@ def make_switchable(
         likes: list[Any] = [twin.get_submodule(name) for twin in twins]
         if isinstance(layer, nn.Conv2d):
             layer.__class__, layer.width = SwitchableConv, width
-            vars(layer)["sizes"] = tuple(like.out_channels for like in likes)
+            fixed = not upstream and len({like.in_channels for like in likes}) == 1
+            vars(layer).update(sizes=tuple(like.out_channels for like in likes), fixed_inputs=fixed)
         elif isinstance(layer, nn.BatchNorm2d):
             widest.set_submodule(name, SwitchableNorm(likes, width, upstream))
             upstream = ()
@@ -108,7 +120,7 @@ def plain_copy(module: nn.Module, twin: nn.Module, picks: Picks) -> Any:
         if isinstance(layer, SwitchableConv):
             like: Any = twin.get_submodule(name)
             conv = narrowed(layer, like.in_channels, like.out_channels)
-            del conv.width, conv.sizes
+            del conv.width, conv.sizes, conv.fixed_inputs
             conv.__class__ = nn.Conv2d
             copier.replace(layer, conv)
         elif isinstance(layer, SwitchableNorm):
