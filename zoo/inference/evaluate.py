@@ -19,6 +19,8 @@ from zoo.errors import InputError
 from zoo.inference.classes import match
 from zoo.inference.exits import Tally
 from zoo.inference.saved import Saved, context_for, warn_of_misfits
+from zoo.models.own_names import PACKAGED
+from zoo.pretrained.catalog import packaged_folder
 from zoo.runs import rosters, seen
 from zoo.runs.accuracy import Confusion, by_class, interval, majority_warning
 from zoo.runs.checkpoints import data_identity
@@ -54,10 +56,11 @@ class Selection:
 
     def new_to(self, saved: Saved, warn: Warn) -> "Selection":
         """Without the images whose bytes the model was trained on."""
-        if not self.only_new or saved.place is None:
+        place = saved.place or (packaged_folder(saved.name) if saved.name in PACKAGED else None)
+        if not self.only_new or place is None:
             return self
         own = self.run is not None and self.run == saved.run  # Its own training images are left out already.
-        known = seen.recorded(saved.place) if own else seen.of_weights(saved.place, self.given, warn)
+        known = seen.recorded(place) if own else seen.of_weights(place, self.given, warn)
         splits = [replace(each, indices=each.indices[familiarity(each, known) != TRAINED]) for each in self.splits]
         before, after = (sum(map(len, each)) for each in (self.splits, splits))
         if not after:
