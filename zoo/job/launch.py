@@ -1,6 +1,7 @@
 """The two ways into a run: the command, which starts the ranks or joins torchrun's, and `zoo.search`."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -77,6 +78,7 @@ def launch(flags: dict[str, Any]) -> int:
     for name in list(logging.root.manager.loggerDict):  # Many of them have a level of their own.
         if name.startswith(("torch.distributed.elastic", "torch.multiprocessing.spawn")):
             logging.getLogger(name).setLevel(logging.CRITICAL)  # The ranks say what went wrong.
+    gc.freeze()  # Or the collector of each forked rank would walk all the imports, and so copy their pages.
     try:
         elastic_launch(config, _rank_main)(flags)
     except SignalException as stop:
