@@ -91,7 +91,7 @@ def create_model(
             "Give the model that held the gates: zoo.create_model(folder, model=yours)"
         )
     is_family = isinstance(name, str) and name in FAMILIES.keys() - {NETWORK} and not os.path.exists(name)
-    source = Source(str(name), str(name)) if is_family else resolve(name, cache, pretrained is True)
+    source = Source(str(name), str(name)) if is_family else resolve(name, cache, pretrained == 1)
     wants_supernet = is_supernet(source)
     if not scratch and (saved := saved_as(source, weights)):
         source, weights = saved, None

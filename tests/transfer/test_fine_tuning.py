@@ -55,10 +55,10 @@ def raced(start, sides, tmp_path_factory):
 
 
 def _short_trials():
-    from zoo.outlines import trials
+    from zoo.job import transfer
     from zoo.transfer import choosing
 
-    trials.LEAST_STEPS, choosing._HOPELESS = 1, 10
+    transfer.LEAST_STEPS, choosing._HOPELESS = 1, 10
 
 
 def _stop_at(step):
@@ -96,11 +96,13 @@ def test_a_runs_config_repeats_its_outline_unless_the_budget_changes(raced, tmp_
     assert train_here(*flags, "--output", tmp_path / "same") == 0
     assert "Probing" not in capsys.readouterr().out
     assert summary(tmp_path / "same")["outline"] == summary(raced[1])["outline"]
-    assert train_here(*flags, "--target-macs", 0.7, "--output", tmp_path / "less") == 0
-    assert summary(tmp_path / "less")["predicted_macs"] <= 0.7
+    assert train_here(*flags, "--target-macs", 3, "--output", tmp_path / "more") == 0
+    assert summary(tmp_path / "more")["predicted_macs"] <= 3
+    assert len({row["name"].split(" px")[0][-2:] for row in summary(tmp_path / "more")["trials"]}) > 1  # Sizes.
 
 
-def test_a_supernet_gives_its_weights_to_a_name(raced, sides, tmp_path):
+def test_a_supernet_gives_its_weights_to_a_name_and_a_collapse_is_said(raced, sides, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("zoo.runs.collapse._KEPT", 2)  # Which no model keeps.
     supernet = zoo.create_model(folder := raced[1] / "supernet")
     plain, x = zoo.create_model(NAME, weights=folder), torch.randn(2, *supernet.input_size)
     with supernet.router.replay(supernet.largest()):
@@ -108,6 +110,9 @@ def test_a_supernet_gives_its_weights_to_a_name(raced, sides, tmp_path):
     flags = [*SHORT, "--weights", folder, "--data", sides, "--epochs", 0.3, "--finetune-epochs", 0.1]
     assert train_here(*flags, "--target-macs", BUDGET, "--output", tmp_path / "again") == 0
     assert summary(tmp_path / "again")["candidates"] == summary(raced[1])["candidates"]
+    assert "on val images, and the run that it comes from" in capsys.readouterr().err
+    assert main(["export", str(tmp_path / "again"), "--target-macs", str(BUDGET), "--device", "cpu"]) == 0
+    assert "it has collapsed, to" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("options", [{"name": "convnet_supernet"}, {"name": "proxyless", "share_weights": True}])

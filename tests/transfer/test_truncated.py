@@ -77,3 +77,10 @@ def test_a_fresh_head_starts_at_chance_and_passes_gradients_on(trained, tmp_path
     model = zoo.create_model(name, num_classes=10, weights=weights)
     (loss := F.cross_entropy(model(torch.randn(20, 3, 32, 32)), torch.arange(20) % 10)).backward()
     assert loss.item() == pytest.approx(math.log(10), abs=0.02) and model.conv_stem.weight.grad.any()
+
+
+def test_a_head_over_published_weights_starts_at_chance_unless_it_is_theirs(monkeypatch):
+    name = "timm/mobilenetv3_small_050"
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: None)
+    fresh, own = (zoo.create_model(name, pretrained=True, num_classes=count).classifier for count in (10, 1000))
+    assert fresh.weight.norm(dim=1).max() < 0.02 and own.weight.norm(dim=1).min() > 0.2

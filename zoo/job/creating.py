@@ -31,7 +31,12 @@ def start_from_fitted_head(job: Job) -> None:
     if not job.plan and list(model.pretrained_cfg.get("label_names") or ()) == list(job.data.classes):
         return
     sample = Sample(context, FOR_A_HEAD)
-    sample.adapt(context.placed(model).eval())
+    context.placed(model).eval()
+    # The BatchNorms of another supernet, or of a model that is calibrated for each width, share their scales.
+    if isinstance(model, Elastic) or not (isinstance(model, Supernet) or hasattr(model, "calibrate")):
+        for route in getattr(model, "scored_routes", dict)().values() or [None]:  # Each width has its own.
+            with model.router.replay(route) if route else nullcontext():
+                sample.adapt(model)
     if isinstance(model, Elastic) and model.fresh:  # What a channel is worth shows only on these images.
         model.sort()
     # The route that trains first: the planned one, unless the whole model does.

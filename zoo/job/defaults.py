@@ -20,6 +20,7 @@ _SGD_FAMILY = ("sgd", "momentum", "nesterov", "lars", "larc", "nlars", "nlarc")
 _SGD_LR, _LR = 0.1, 5e-3
 _MBCONV_LR, _MBCONV_BATCH, _MBCONV_STEPS = 1.2e-2, 128, 2000  # It falls for smaller batches, and for longer runs.
 _STEP_SHARE, _PUBLISHED_SHARE = 0.03, 0.0125  # Of a weight's size: in a run's own model, and in one from other data.
+_TRANSFORMER_LR = 2.5e-4
 _TRUNCATED = 2.0  # Times the learning rate: the features of a middle stage have further to go.
 _ARCH_EVERY = 5  # As in the paper.
 _ENOUGH = 60  # Comparisons. A search that would get fewer compares more often.
@@ -42,12 +43,15 @@ def _adam_lr(settings: Settings, model: nn.Module, steps: int, trained: bool) ->
         share = math.sqrt(min(1, settings.batch_size / _MBCONV_BATCH) * min(1, _MBCONV_STEPS / max(1, steps)))
         return max(_LR, _MBCONV_LR * share) if isinstance(model, MBConvNetwork) else _LR
     sizes = [weight.detach().float().square().mean().sqrt() for weight in model.parameters() if weight.ndim > 1]
+    published, factor = (
+        settings.pretrained or settings.weights,
+        _TRUNCATED if any(map(truncation_of, model.modules())) else 1,
+    )
     if not sizes or not any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
-        return _LR / 10
+        return factor * _TRANSFORMER_LR if published else _LR / 10
     # Before BatchNorm a weight's scale means nothing, so only a step in proportion to it changes the function.
-    share = _PUBLISHED_SHARE if settings.pretrained or settings.weights else _STEP_SHARE
-    lr = min(_LR, share * float(torch.stack(sizes).median())) or _LR
-    return lr * (_TRUNCATED if any(map(truncation_of, model.modules())) else 1)
+    share = _PUBLISHED_SHARE if published else _STEP_SHARE
+    return factor * (min(_LR, share * float(torch.stack(sizes).median())) or _LR)
 
 
 def with_defaults(settings: Settings, model: nn.Module, samples: int, trained: bool) -> Settings:

@@ -19,7 +19,7 @@ from zoo.job.widths import width_figures, width_lines
 from zoo.report import write_report
 from zoo.runs import rosters
 from zoo.runs.accuracy import Confusion, majority_warning, recall_line
-from zoo.runs.collapse import collapse_warning
+from zoo.runs.collapse import collapse_warning, source_figures
 from zoo.runs.folder import MODEL
 from zoo.runs.summary import VERSION, Summary, cost, cost_key, is_search, summary_at, write_summary
 from zoo.supernets import Supernet
@@ -171,6 +171,7 @@ def _store(job: Job, network: nn.Module, figures: Summary, found: dict[str, Any]
     for skipped in figures["skipped_file_names"][:1]:
         rosters.note_unreadable(folder, skipped)
     summary = figures | (_search_figures(job, network, found) if found else {}) | job.plan.get("summary", {})
+    summary |= source_figures(job.settings, job.data.classes) if found else {}
     write_report(folder, summary)
     write_summary(folder, summary)
     return summary

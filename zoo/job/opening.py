@@ -13,7 +13,9 @@ from zoo.data.probing import shape_of
 from zoo.errors import InputError
 from zoo.factory import is_supernet, saved_as
 from zoo.job.exits import check_exit_flags
+from zoo.job.repeating import without_stale_choices
 from zoo.job.state import Job, Origin, Own
+from zoo.models.own_names import SLIMMABLE
 from zoo.pretrained.remote import Cache
 from zoo.pretrained.sources import resolve
 from zoo.runs import checkpoints, config
@@ -38,6 +40,8 @@ def open_run(world: World, console: Console, own: Own, flags: dict[str, Any], st
             settings, changes = config.resumed(saved["settings"], settings, saved["progress"]["step"])
             for change in changes:
                 console.warn(change)
+        else:
+            settings = without_stale_choices(settings)
         if settings.estimator is not None:
             estimator_named(settings.estimator)
         if settings.tensorboard:
@@ -83,6 +87,11 @@ def _origin(settings: Settings, model: str, console: Console | None) -> Origin:
         raise InputError(
             f"{flag(needs[0])} needs a supernet such as proxyless, or trained weights to prune, and {model} is "
             "neither. Give --pretrained or --weights."
+        )
+    if asks and source.architecture in SLIMMABLE:
+        raise InputError(
+            f"{flag(asks[0])} has no use for {model}, which trains all its widths. "
+            "Take one afterwards with zoo export --width."
         )
     searches = supernet or bool(asks)
     for name in given:

@@ -11,8 +11,9 @@ from router.handshake import local_models
 from zoo.costs.budget import SHOWN
 from zoo.errors import InputError
 from zoo.factory import create_model
-from zoo.job.racing import budget_of, check_trainable, earlier_plan, made_for, open_track, planned, tell_of_data
+from zoo.job.racing import budget_of, check_trainable, open_track, planned, tell_of_data
 from zoo.job.recipe import with_muon
+from zoo.job.repeating import earlier_plan, made_for
 from zoo.job.state import Job
 from zoo.models.network import Network
 from zoo.models.space import SMALL_IMAGES
@@ -48,7 +49,7 @@ class Outlining:
 
     def plan(self, job: Job) -> dict[str, Any]:
         if earlier := job.world.broadcast_from_rank0(
-            lambda: earlier_plan(job.settings, _DECISIVE) if job.settings.space else None
+            lambda: earlier_plan(job.settings, made_for(job.settings, _DECISIVE)) if job.settings.space else None
         ):
             job.console.say(f"The outline is that of the run which {job.settings.config} is from.")
             return earlier

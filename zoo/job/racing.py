@@ -1,12 +1,9 @@
 """`zoo.search([model, ...])`: the plan that races the user's networks, and what all races share."""
 
-import hashlib
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,20 +23,16 @@ from zoo.job.checking import check_model
 from zoo.job.defaults import with_defaults
 from zoo.job.minutes import affordable_images
 from zoo.job.recipe import is_trained, planned_batch, planned_epochs
-from zoo.job.state import PLAN_VERSION, Job
+from zoo.job.state import Job
 from zoo.job.teaching import named_teacher
 from zoo.outlines.halving import Entrant, Standings
 from zoo.outlines.trials import ROUNDS, Build, Track
-from zoo.runs.config import stored
-from zoo.runs.folder import PLAN
 from zoo.save import has_config
 from zoo.settings import Settings, fill
 from zoo.supernets.pricing import setup_for
 from zoo.training.context import split_batch
 from zoo.util.checks import short_repr, some
 from zoo.util.console import Console
-from zoo.util.schema import check_version
-from zoo.util.text import read_json
 
 MAX_ENTRANTS = 1000
 # The merit of twice the size. After long training a larger network usually wins, which a short trial does not show.
@@ -72,21 +65,6 @@ def planned(job: Job) -> tuple[dict[str, Any], float]:
     if side := job.data.image_size:  # The usual larger shift fills with black, whose edge a texture never has.
         chosen["shift"] = min(_SHIFT, side // 8)
     return chosen, planned_epochs(samples)
-
-
-def made_for(settings: Settings, decisive: Sequence[str]) -> str:
-    """Of the settings that a plan depends on. A digest, since the data's path is nobody else's business."""
-    values = stored(settings)
-    return hashlib.sha256(json.dumps([values[name] for name in decisive], default=str).encode()).hexdigest()[:16]
-
-
-def earlier_plan(settings: Settings, decisive: Sequence[str]) -> dict[str, Any] | None:
-    """The plan of the run that `--config` repeats, unless a flag or an edit has changed what it was made for."""
-    if not settings.config or not (path := Path(settings.config).expanduser().with_name(PLAN)).is_file():
-        return None
-    with naming(path):
-        check_version((plan := read_json(path)).get("version"), PLAN_VERSION)
-    return plan if plan.get("made_for") == made_for(settings, decisive) else None
 
 
 def check_trainable(job: Job, settings: Settings, model: nn.Module) -> None:

@@ -10,15 +10,18 @@ from torch import nn
 from router.gate_base import named_gates
 from zoo.costs import CostTable, Setup, measure, open_table
 from zoo.costs.budget import SHOWN, shown
+from zoo.data.copies import familiarity
+from zoo.data.dataset import TRAINED
 from zoo.errors import InputError, naming
 from zoo.exits import EarlyExits
 from zoo.job.creating import create_named
 from zoo.job.opening import own_side, resized
-from zoo.job.racing import budget_of, check_trainable, made_for, planned, tell_of_data
+from zoo.job.racing import budget_of, check_trainable, planned, tell_of_data
 from zoo.job.recipe import fine_tuning_lengths
+from zoo.job.repeating import fine_tuning_made_for
 from zoo.job.state import Job
 from zoo.job.teaching import named_teacher
-from zoo.outlines.halving import Entrant, Standings
+from zoo.outlines.halving import Entrant
 from zoo.runs.summary import model_name
 from zoo.settings import fill
 from zoo.supernets.elastic import make_elastic
@@ -29,7 +32,6 @@ from zoo.transfer.probing import FOR_RANKING, Sample
 from zoo.transfer.ranking import Candidate, Pricer, Prober
 from zoo.util.console import Console
 
-DECISIVE = ("model", "rivals", "pretrained", "weights", "data", "image_size", "seed", "target_ms", "target_macs")
 _SHIFT, _MOST_SHIFT = 16, 32  # An image moves by up to its side over the first, and at most the second.
 _SECONDS = 1.0  # Of timing.
 
@@ -54,6 +56,8 @@ class Scout:
         job, settings, side = self._job, self._job.settings, self._job.data.image_size
         if settings.latency_table and (table := open_table(settings.latency_table)).unit != "macs":
             self._table = table
+        elif settings.latency_table and self._budget and self._budget.unit == "ms":
+            raise InputError("this table is in MMACs, so the budget is --target-macs, not --target-ms")
         goes_on = job.origin.saved and not job.origin.searches
         # A table holds for one image size, and one set of blocks.
         fixed = (
@@ -75,6 +79,8 @@ class Scout:
             else:
                 outlines = [Outline(each, self._depth(backbone, each)) for each in row]
                 self._candidates += choosing.at_sizes(prober, self._pricer, backbone, outlines)
+        if len(self._candidates) > 1 and (familiarity(job.data.train, job.data.seen) == TRAINED).any():
+            job.console.warn("the weights were trained on some of these images, which flatters their later stages")
         if not self._candidates:
             raise choosing.too_small(self._pricer, sides)
         self._finalists = field = choosing.finalists(self._candidates)
@@ -150,14 +156,16 @@ class Scout:
         return chosen | fine_tuning_lengths(fill(job.settings, **chosen), samples, macs, self._on_gpu, searches)
 
     def _symmetries(self, winner: Candidate) -> dict[str, bool]:
-        """Which of flips and turns are safe, where that is open. A trial tells better than a probe."""
+        """Which of flips and turns are safe, where that is open.
+
+        Pretrained features ignore much of a mirroring, so a probe can show that flips harm, not that they are safe.
+        """
         settings, trial = self._job.settings, winner.entrant.trials[-1]
         if settings.flip is not None or not self._job.data.flip:
             return {}
-        tried = {"flip": trial.symmetric, "turn": trial.turnable} if trial.steps and trial.learnt else {}
-        return {
-            k: safe for k, safe in (tried or self._prober.symmetries(winner)).items() if getattr(settings, k) is None
-        }
+        if trial.steps and trial.learnt:
+            return {"flip": trial.symmetric} | ({"turn": trial.turnable} if settings.turn is None else {})
+        return {"flip": False} if self._prober.minds_flips(winner) else {}
 
     def decide(self) -> dict[str, Any]:
         """The plan, once the finalists have had their trials, if any."""
@@ -183,7 +191,7 @@ class Scout:
             # The race has chosen how to prune, unless the whole model is to be trained and searched.
             "settled": self._pricer.budget is not None and fill(job.settings, **chosen).warmup_epochs == 0,
             "timing": setup and (setup.device, setup.runtime, setup.batch_size),
-            "made_for": made_for(fill(job.settings, **chosen), DECISIVE),
+            "made_for": fine_tuning_made_for(job.settings),
         }
 
     def _won(self, winner: Candidate) -> tuple[dict[str, Any], dict[str, Any], Any]:
@@ -194,10 +202,10 @@ class Scout:
             with naming(winner.backbone.name):
                 winner.backbone.supernet(winner.outline)  # A search was asked for. It says why there can be none.
         safe = self._symmetries(winner)
-        learnt, unit = Standings([entrant]).informed, budget.unit if budget else "macs"
+        unit = budget.unit if budget else "macs"
         summary = {
             "outline": entrant.name,
-            "decided_by": "data" if learnt and len(self._candidates) > 1 else "prior",
+            "decided_by": choosing.decided_by(winner, self._candidates),
             "flip": safe.get("flip"),
             "turn": safe.get("turn"),
             "probe_accuracy": max(each.entrant.trials[0].metric for each in self._candidates),
@@ -209,8 +217,11 @@ class Scout:
         if budget and not merits:  # No search will follow, and report these.
             own = "measured_ms" if unit == "ms" else "predicted_macs"
             summary |= {f"target_{unit}": budget.shown, own: shown(entrant.cost, unit)}
-        how = "trials" if len(entrant.trials) > 1 else "linear probes"
-        why = f" Chosen by {how}." if summary["decided_by"] == "data" else ""
+        why = f" Chosen by the {summary['decided_by']}." * (len(self._candidates) > 1)
+        if job.origin.prunes and not merits:
+            job.console.say(
+                "It has no blocks that can be pruned, so no search follows, and the search's flags do nothing."
+            )
         job.console.say(f"Outline: {entrant.name}, {shown(entrant.cost, unit):.4g} {SHOWN[unit][0]}.{why}")
         tell_of_data(job, None, safe.get("flip"), safe.get("turn"))
         return self._recipe(winner, winner.outline.side) | safe, summary, merits

@@ -13,10 +13,11 @@ from zoo.extraction.fixing import routed_copy
 from zoo.factory import truncated
 from zoo.job.creating import create_named
 from zoo.job.opening import resized
-from zoo.job.racing import earlier_plan, open_track
-from zoo.job.scouting import DECISIVE, Scout
+from zoo.job.racing import open_track
+from zoo.job.repeating import earlier_plan, fine_tuning_made_for
+from zoo.job.scouting import Scout
 from zoo.job.state import Job
-from zoo.outlines.trials import ROUNDS
+from zoo.outlines.trials import LEAST_STEPS, ROUNDS
 from zoo.settings import fill
 from zoo.supernets import Supernet
 from zoo.supernets.elastic import make_elastic
@@ -40,7 +41,7 @@ class Transfer:
 
     def plan(self, job: Job) -> dict[str, Any]:
         on_first, seed = job.world.broadcast_from_rank0, job.settings.seed
-        if earlier := on_first(lambda: earlier_plan(job.settings, DECISIVE)):
+        if earlier := on_first(lambda: earlier_plan(job.settings, fine_tuning_made_for(job.settings))):
             job.console.say(f"The outline is that of the run which {job.settings.config} is from.")
             return earlier
         # Only the first rank's machine need have the weights. So it probes alone, and sends the finalists.
@@ -53,7 +54,7 @@ class Transfer:
                 track = open_track(
                     replace(job, data=resized(job.data, side)), fill(job.settings, **chosen), typical, cost
                 )
-            if track.informs:
+            if track.steps[_ROUND] >= LEAST_STEPS:
                 track.run(builds, _ROUND)  # type: ignore[arg-type]
         return on_first(local_models()(scout.decide))
 

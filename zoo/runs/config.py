@@ -41,11 +41,9 @@ _INHERITED = {"data", "seed", "skip_corrupt", "flip", "turn", "shift"}  # By a r
 _LEARNING_RATES = ("lr", "search_lr", "finetune_lr")
 # The defaults that a run derives from each setting. A new run chooses them again if a flag changes that setting.
 _FOLLOWERS = {
-    "lr": _LEARNING_RATES,
-    **dict.fromkeys(("pretrained", "weights", "scratch"), (*_LEARNING_RATES, "image_size", "shift")),
-    **dict.fromkeys(("target_ms", "target_macs", "rivals"), ("image_size", "shift")),
-    "image_size": ("shift",),
-    "model": (*_LEARNING_RATES, "routes", "image_size", "shift"),
+    **dict.fromkeys(("lr", "pretrained", "weights", "scratch"), _LEARNING_RATES),
+    "model": (*_LEARNING_RATES, "routes"),
+    "routes": ("estimator", "warmup_epochs", "arch_lr", "arch_every", "sharpen", "share_weights", "keep"),
     "optimizer": (*_LEARNING_RATES, "weight_decay", "momentum", "schedule", "keep"),
     "epochs": ("warmup_epochs", "arch_lr", "arch_every"),
     "estimator": ("warmup_epochs", "arch_lr", "arch_every", "sharpen", "share_weights", "keep", "prior"),
@@ -92,7 +90,7 @@ def _with_flags(settings: Settings, flags: Mapping[str, Any]) -> Settings:
     return replace(settings, **flags, given=settings.given.union(flags), chosen=settings.chosen.difference(flags))
 
 
-def _without(settings: Settings, names: set[str]) -> Settings:
+def without(settings: Settings, names: set[str]) -> Settings:
     unset = {name: FIELDS[name].default for name in names}
     return replace(settings, **unset, given=settings.given - names, chosen=settings.chosen - names)
 
@@ -106,12 +104,13 @@ def requested(flags: Mapping[str, Any]) -> Settings:
     stale = {follower for name in changed for follower in _FOLLOWERS.get(name, ()) if follower in settings.chosen}
     stale |= {"rivals"} if "model" in flags else set()  # They were that flag's further names.
     budgets = {"target_ms", "target_macs"}
-    settings = _with_flags(_without(settings, stale | budgets if budgets & flags.keys() else stale), flags)
+    settings = _with_flags(without(settings, stale | budgets if budgets & flags.keys() else stale), flags)
     if isinstance(settings.space, str) and settings.space not in ("auto", *SPACES):
         settings = replace(settings, space=open_space(settings.space).to_dict())  # The run outlives the file.
     if settings.data is None and (run := run_around(Path(settings.model).expanduser())):
         earlier = open_config(run / CONFIG)
         inherited = {name: getattr(earlier, name) for name in _INHERITED - settings.given}
+        inherited |= {"whole_images": True} if earlier.whole_images and "whole_images" not in settings.given else {}
         settings = replace(settings, **inherited, chosen=settings.chosen.union(inherited))
     if settings.config and settings.output:
         mine, output = (Path(name).expanduser().resolve() for name in (settings.config, settings.output))

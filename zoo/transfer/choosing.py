@@ -141,3 +141,13 @@ def finalists(candidates: Sequence[Candidate]) -> list[Candidate]:
     unpruned = [candidate for candidate in order if candidate.outline.path is None][:1]
     kept = [*dict.fromkeys([*unpruned, *close])][:_FINALISTS]
     return [candidate for candidate in order if candidate in kept]
+
+
+def decided_by(winner: Candidate, candidates: Sequence[Candidate]) -> str:
+    """Says "data" if the winner is not the prior's favourite, or beat its last rivals beyond the noise."""
+    last = [each.entrant for each in candidates if len(each.entrant.trials) == len(winner.entrant.trials)]
+    if len(candidates) == 1 or not (standings := Standings(last)).informed:
+        return "prior"
+    favourite = max(candidates, key=lambda each: each.entrant.prior)
+    beat_all = all(standings.leads(winner.entrant, other) for other in last if other is not winner.entrant)
+    return "data" if winner is not favourite or beat_all else "prior"

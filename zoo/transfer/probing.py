@@ -24,7 +24,7 @@ FOR_RANKING, FOR_A_HEAD = 1024, 2048  # Images, or with many classes:
 _PER_CLASS, _MOST = 4, 4096
 _BATCH = 64
 _MODESTY = 0.5  # A head is too sure of the images that it was fitted to, which would then teach the network little.
-_FEW = 256  # Images, for BatchNorm statistics and for the test of flips and turns.
+_FEW = 256  # Images, for BatchNorm statistics and for the test of flips.
 
 Reader = Callable[[Tensor], Tensor]
 
@@ -64,25 +64,25 @@ class Sample:
 
     @torch.no_grad()
     def features(
-        self, model: nn.Module, head: nn.Module, readers: list[Reader], view: Reader | None = None
+        self, model: nn.Module, head: nn.Module, readers: list[Reader], mirrored: bool = False
     ) -> list[Tensor]:
-        """What each reader makes of the head's input, for all the images, or for a `view` of the first few."""
+        """What each reader makes of the head's input, for all the images or, `mirrored`, for the first few."""
         rows: list[list[Tensor]] = []
         hook = head.register_forward_pre_hook(lambda _, x: rows.append([read(x[0]).float().cpu() for read in readers]))
         with hook, self.context.autocast():
-            for images in self.inputs(_FEW if view else _MOST):
-                model(view(images) if view else images)
+            for images in self.inputs(_FEW if mirrored else _MOST):
+                model(images.flip(-1) if mirrored else images)
         return [torch.cat(column) for column in zip(*rows, strict=True)]
 
-    def trial(self, logits: Tensor, *views: Tensor) -> Trial:
-        """A probe's logits as a trial of no steps. With those of the mirrored and the turned images, it holds those."""
-        mirrored, turned = views or (logits, logits)
+    def trial(self, logits: Tensor, mirrored: Tensor | None = None) -> Trial:
+        """A probe's logits as a trial of no steps. With `mirrored` ones, it holds only those images."""
+        mirrored = logits if mirrored is None else mirrored
         logits, labels = logits[: len(mirrored)], self.labels[: len(mirrored)]
         others = labels[torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))]
-        pairs = (logits, labels), (mirrored, labels), (turned, labels), (logits, others)
-        losses, flips, turns, guessing = (F.cross_entropy(x, y, reduction="none").double().numpy() for x, y in pairs)
+        pairs = (logits, labels), (mirrored, labels), (logits, others)
+        losses, flips, guessing = (F.cross_entropy(x, y, reduction="none").double().numpy() for x, y in pairs)
         accuracy = float((logits.argmax(1) == labels).double().mean())
-        return Trial(0, accuracy, losses, flips, guessing, CONFIDENCE, turns if views else None)
+        return Trial(0, accuracy, losses, flips, guessing, CONFIDENCE)
 
 
 def heads_of(model: Any) -> list[nn.Linear]:

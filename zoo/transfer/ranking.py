@@ -172,15 +172,13 @@ class Prober:
                 macs = table(route) * (pricer.limit / taken) ** 1.5
         return [replace(c, merits=merits) for o, merits in found.items() for c in self.probe(backbone, o, False)]
 
-    def symmetries(self, candidate: Candidate) -> dict[str, bool]:
-        """Whether flips and turns are safe, by how the probe does on such images. Empty if it cannot tell."""
+    def minds_flips(self, candidate: Candidate) -> bool:
+        """Whether its probe does worse on mirrored images."""
         if (ridge := candidate.ridge) is None or not candidate.entrant.trials[0].learnt:
-            return {}
+            return False
         head = heads_of((viewed := self._ready(candidate.backbone, candidate.outline)).model)[0]
-        views = (lambda x: x.flip(-1), lambda x: x.rot90(1, (2, 3)))
-        features = (self._sample.features(viewed, head, [reader_of(head)], view)[0] for view in views)
-        trial = self._sample.trial(ridge.logits, *map(ridge.logits_of_variants, features))
-        return {"flip": trial.symmetric, "turn": trial.turnable}
+        (features,) = self._sample.features(viewed, head, [reader_of(head)], mirrored=True)
+        return not self._sample.trial(ridge.logits, ridge.logits_of_variants(features)).symmetric
 
     def trainable(self, candidate: Candidate) -> Any:
         """A network of its own for a trial, on the CPU, with its probe's head."""
