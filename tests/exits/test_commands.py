@@ -11,8 +11,10 @@ from PIL import Image
 
 import zoo
 from benchmarks import early_exits
-from tests.training.jobs import SMALL, snapshot, summary, train_here, write_shapes
+from tests.training.jobs import SMALL, rows, snapshot, summary, train_here, write_shapes
 from zoo.cli import main
+from zoo.costs.measuring import measure
+from zoo.exits.costs import ExitCosts
 
 from .nets import by_hand
 
@@ -95,13 +97,41 @@ def test_a_finished_run_stays_as_it_is(run, capsys):
 
 
 @pytest.mark.parametrize(
-    ("more", "exits"), [(["--exit-ms", 1000], 2), (["--early-exits", 1], 1), (["--early-exits", 0], 0)]
+    ("more", "exits"),
+    [(["--exit-ms", 1000, "--runtime", "torch"], 2), (["--early-exits", 1], 1), (["--early-exits", 0], 0)],
 )
 def test_a_saved_model_trains_on_with_its_exits_or_others(finished, tmp_path, more, exits):
     assert train_here(*SMALL, "--model", finished / "model", "--epochs", 0.2, *more, "--output", tmp_path) == 0
     assert len(getattr(model := zoo.create_model(tmp_path / "model"), "exits", ())) == exits
     if "--exit-ms" in more:
         assert model.threshold > 1 and "The exits are off" in (tmp_path / "report.html").read_text()
+
+
+def test_a_latency_aim_replaces_the_configs_and_is_timed_in_the_runtime_asked_for(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("zoo.job.exits.time_exits", lambda _, __, runtime: ExitCosts([1, 2, 3.2], 3, runtime))
+    aim = ["--exit-ms", 2, "--runtime", "torch", "--epochs", 1]
+    assert train_here("--config", finished / "config.yaml", "--workers", 0, *aim, "--output", tmp_path) == 0
+    exits = summary(tmp_path)["exits"]
+    assert 1.5 < exits["val_mean_ms"] <= 2 and exits["measured_with"] == "torch" and "accuracy_loss" not in exits
+    assert command("evaluate", tmp_path) == 0
+
+
+def test_a_model_with_exits_is_neither_searched_nor_timed_on_a_random_image(finished, tmp_path, capsys):
+    assert train_here("--model", finished / "model", "--target-ms", 1, "--output", tmp_path / "run") == 2
+    assert "cannot be searched" in capsys.readouterr().err
+    model = zoo.create_model(finished / "model")
+    with pytest.raises(zoo.InputError, match="network 0 of the race has early exits"):
+        zoo.search([model, model.model], "sample", output=tmp_path / "race")
+    with pytest.raises(zoo.InputError, match="latency depends on the images"):
+        measure(model, (1, 12, 12))
+
+
+def test_trained_weights_get_exits_and_a_fitted_head(flags, tmp_path):
+    zoo.save_model(zoo.create_model("timm/test_resnet", image_size=12), tmp_path / "net")
+    start = ["--model", "timm/test_resnet", "--weights", tmp_path / "net", "--data", data_of(flags)]
+    assert train_here(*SMALL, *start, "--early-exits", 1, "--epochs", 0.2, "--output", tmp_path / "run") == 0
+    assert len(zoo.create_model(tmp_path / "run" / "model").exits) == 1
+    assert next(row for row in rows(tmp_path / "run") if "val_accuracy" in row)["val_accuracy"] > 0.6
 
 
 def test_the_model_and_its_onnx_file_score_label_and_cost_alike(run, flags, capsys):
@@ -175,5 +205,5 @@ def test_the_benchmark_puts_a_network_of_the_same_cost_beside_the_exits(tmp_path
     data = write_shapes(tmp_path / "data", (("train", 4), ("val", 2), ("test", 2)))
     early_exits.main(["train", str(tmp_path), "--data", str(data), "--epochs", "1"])
     early_exits.main(["time", str(tmp_path)])
-    rows = re.findall(r"(?m)^\| (.+?) \| [\d.]+% \| .+? \| ([\d.]+) \| [\d.]+ ms", capsys.readouterr().out)
-    assert [name for name, _ in rows] == ["whole", "early exits", "ResNet-8"]
+    found = re.findall(r"(?m)^\| (.+?) \| [\d.]+% \| .+? \| ([\d.]+) \| [\d.]+ ms", capsys.readouterr().out)
+    assert [name for name, _ in found] == ["whole", "early exits", "ResNet-8"]

@@ -59,6 +59,13 @@ def test_other_classes_keep_the_necks_and_a_backbone_has_no_exits(tmp_path):
         assert not hasattr(zoo.create_model(STORED / "maps", **options), "exits")
 
 
+def test_opening_runs_no_large_image():
+    sizes = []
+    with nn.modules.module.register_module_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape)):
+        assert len(zoo.create_model(STORED / "maps", image_size=1024).exits) == 2
+    assert not sizes
+
+
 def test_an_extracted_route_is_saved_with_its_thresholds(tmp_path):
     model = with_exits("sd_resnet")
     model.threshold = [float("inf"), 0.25]

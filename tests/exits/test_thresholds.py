@@ -5,7 +5,7 @@ import torch
 
 import zoo
 from zoo.exits.costs import ExitCosts, count_exits, time_exits
-from zoo.exits.thresholds import Answers, outcome, tradeoff, within_latency, within_loss
+from zoo.exits.thresholds import Answers, caution, outcome, tradeoff, within_latency, within_loss
 
 from .nets import by_hand, images_for, with_exits
 
@@ -25,7 +25,7 @@ def test_an_outcome_counts_each_image_at_its_first_sure_exit():
     right = torch.tensor([[0, 1, 1], [0, 1, 1], [0, 0, 1], [0, 0, 1]]).bool()
     answers = Answers(torch.tensor([0, 1, 1, 1]), sure, right)
     found = outcome(answers, 0.8)
-    assert found == (0.8, 0.75, [0.25, 0.25, 0.5], 25, 25)
+    assert found == (0.8, 0.75, [0.25, 0.25, 0.5], 25, pytest.approx(25 * 2**0.5))
     assert found.cost(COSTS) == pytest.approx(2.35) and outcome(answers, 2).cost(COSTS) == 3
     assert outcome(answers, 0.8, balanced=True).lost == pytest.approx(50)
 
@@ -43,6 +43,15 @@ def test_exits_that_cannot_pay_for_themselves_are_turned_off():
     labels, sure, right = drawn(500, 0)
     right[:, :2] = False
     assert within_loss(tradeoff(Answers(labels, sure, right)), 0.5, COSTS).threshold > 1
+
+
+def test_few_images_promise_no_loss_that_they_cannot_show():
+    labels, sure, right = drawn(50, 0)
+    outcomes = tradeoff(Answers(labels, sure, torch.ones_like(right)))
+    assert (chosen := within_loss(outcomes, 0.5, COSTS)).threshold > 1
+    assert "50 val images cannot show a loss below 2 points" in caution(chosen, 50, 0.5, COSTS)
+    assert (chosen := within_loss(outcomes, 2.1, COSTS)).shares[0] == 1 and not caution(chosen, 50, 2.1, COSTS)
+    assert "no time here: 4 ms against 3 ms" in caution(chosen, 50, 2.1, ExitCosts([4, 5, 6], 3))
 
 
 def test_a_latency_gets_the_highest_threshold_that_reaches_it():

@@ -100,6 +100,8 @@ def measure_modules(
     for index, pair in enumerate(modules):
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], nn.Module):
             raise InputError(f"item {index} must be a module and its example arguments, not {short_repr(pair)}")
+        if hasattr(pair[0], "forward_early") and pair[0].thresholds:
+            raise InputError("with early exits, latency depends on the images: see zoo evaluate, or time its .model")
     return measure_in_place(((copy_of(module), args) for module, args in modules), setup, seconds)
 
 

@@ -3,6 +3,7 @@
 All exits share one. With one for each, a few hundred images would be fitted, and new ones would lose more.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -66,7 +67,9 @@ def outcome(answers: Answers, threshold: float, balanced: bool = False) -> Outco
     weights = 1 / labels.bincount()[labels].double() if balanced else torch.ones_like(now)
     lost = 100 * (right[:, -1].double() - now) * weights / weights.sum()
     shares = exits.bincount(minlength=right.shape[1]).double() / len(exits)
-    return Outcome(threshold, float(now.mean()), shares.tolist(), float(lost.sum()), float(lost.norm()))
+    # As if one more image had differed: seeing none among n says little about a loss below 1 in n.
+    error = math.hypot(lost.norm(), 100 * weights.max() / weights.sum()) if threshold <= 1 else 0.0
+    return Outcome(threshold, float(now.mean()), shares.tolist(), float(lost.sum()), error)
 
 
 def tradeoff(answers: Answers, balanced: bool = False) -> list[Outcome]:
@@ -87,6 +90,21 @@ def within_latency(outcomes: Sequence[Outcome], target_ms: float, times: ExitCos
     """The highest threshold that is fast enough. The most accurate would be a lucky one."""
     check_reachable(target_ms, times)
     return next(each for each in reversed(outcomes) if each.cost(times) <= target_ms or each is outcomes[0])
+
+
+def caution(chosen: Outcome, images: int, points: float | None, times: ExitCosts) -> str | None:
+    """A sentence, if exits that were set for a loss of so many `points` bring nothing."""
+    if points is not None and chosen.threshold > 1 and points < 100 / images:
+        return (
+            f"the exits are off, because {images:,} val images cannot show a loss below {100 / images:.2g} points. "
+            "Give more images, or a larger --exit-loss."
+        )
+    if chosen.threshold <= 1 and chosen.cost(times) >= times.whole:
+        return (
+            f"the exits save MACs but no time here: {chosen.cost(times):.4g} ms against {times.whole:.4g} ms "
+            f"({times.measured_with}). If the model will run like this, set them by --exit-ms."
+        )
+    return None
 
 
 def check_reachable(target_ms: float, times: ExitCosts) -> None:
@@ -132,6 +150,7 @@ def set_thresholds(
         model: from `add_early_exits`, and trained.
         batches: pairs of images and labels that it was not trained on, such as a `DataLoader`.
         accuracy_loss: the points of accuracy that may be lost: 0.5 by default. The cheapest such threshold is taken.
+            n images cannot show a loss below 100 / n points, and the exits then stay off.
         target_ms: or the mean latency of one image, which is measured here, on the model's device.
         runtime: "torch" or "onnxruntime", for `target_ms`. By default ONNX Runtime on the CPU.
     """

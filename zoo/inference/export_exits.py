@@ -11,7 +11,7 @@ import torch
 from zoo.errors import InputError, naming
 from zoo.exits import EarlyExits
 from zoo.exits.costs import count_exits, time_exits
-from zoo.exits.thresholds import Answers, tradeoff, within_latency, within_loss
+from zoo.exits.thresholds import Answers, caution, tradeoff, within_latency, within_loss
 from zoo.inference.evaluate import Selection, scored_on, select
 from zoo.inference.export_files import ONNX, refresh_files, refuse_for_exits
 from zoo.inference.saved import Saved, check_classifier, context_for, one_process, open_model
@@ -78,11 +78,13 @@ def export_exits(
             f"With the exits off: {outcomes[-1].accuracy:.2%} on {scored}, {times.whole:.4g} ms ({times.measured_with})"
         )
         known = seen.of_weights(saved.place, flags.get("data"), warn) if saved.place else None
-        for folder, pick in zip(folders, picks, strict=True):
+        for folder, aim, pick in zip(folders, aims, picks, strict=True):
             model.threshold = pick.threshold
             save_model(model, folder)
             if known is not None:
                 seen.save(folder, [known])
             state = f"threshold {pick.threshold:g}" if pick.threshold <= 1 else "exits off"
             say(f"{folder}: {state}, {pick.accuracy:.2%}, a mean of {pick.cost(times):.4g} ms")
+            if warning := caution(pick, len(answers.labels), None if by_latency else aim, times):
+                warn(f"{folder}: {warning}")
             refresh_files(folder, [ONNX] * (ONNX in suffixes), flags, force, new_weights=True)

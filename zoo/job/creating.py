@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from zoo.exits import without_exits
 from zoo.factory import create_model
 from zoo.job.state import Job
 from zoo.supernets import Supernet
@@ -25,7 +26,7 @@ def create_named(job: Job, name: str, side: int | None) -> Any:
 
 def start_from_fitted_head(job: Job) -> None:
     """A random head's first gradients would spoil the trained features. One that knows these classes stays."""
-    model, context = job.model, job.context
+    model, context = without_exits(job.model), job.context
     if not Images.takes(job.data) or job.own.objective.loss:
         return
     if not job.plan and list(model.pretrained_cfg.get("label_names") or ()) == list(job.data.classes):

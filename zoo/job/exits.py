@@ -1,5 +1,7 @@
 """`--early-exits`: adds them before a run trains, and sets their threshold after."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,9 +10,20 @@ from zoo.data import Split
 from zoo.errors import InputError, naming
 from zoo.exits import NEVER, EarlyExits, add_early_exits, without_exits
 from zoo.exits.costs import ExitCosts, count_exits, time_exits
-from zoo.exits.thresholds import ACCURACY_LOSS, Answers, check_reachable, outcome, tradeoff, within_latency, within_loss
+from zoo.exits.thresholds import (
+    ACCURACY_LOSS,
+    Answers,
+    caution,
+    check_reachable,
+    outcome,
+    tradeoff,
+    within_latency,
+    within_loss,
+)
 from zoo.extraction.fixing import routed_copy
 from zoo.job.state import Job
+from zoo.pretrained.config import CONFIG_NAME
+from zoo.pretrained.sources import read_config
 from zoo.runs.summary import Summary
 from zoo.settings import flag
 from zoo.training.context import Context
@@ -36,6 +49,10 @@ def with_exits(job: Job) -> Any:
     if isinstance(model, EarlyExits) and count not in (None, len(model.exits)):
         model = routed_copy(without_exits(model), settings.seed)
     if count and not isinstance(model, EarlyExits):
+        if settings.weights and _hold_exits(settings.weights):
+            job.console.warn(
+                f"--weights leaves its trained exits behind. To keep them, give --model {settings.weights}"
+            )
         with naming(f"--early-exits, on {settings.model}"):
             model = add_early_exits(model, count, image_size=job.data.image_size, seed=settings.seed)
     if not isinstance(model, EarlyExits):
@@ -48,6 +65,12 @@ def with_exits(job: Job) -> Any:
             check_reachable(settings.exit_ms, time_exits(job.context.placed(model), _input_size(job), settings.runtime))
         model.cpu()
     return model
+
+
+def _hold_exits(weights: str) -> bool:
+    with suppress(InputError):
+        return read_config(Path(weights).expanduser() / CONFIG_NAME).exits is not None
+    return False
 
 
 def _input_size(job: Job) -> tuple[int, int, int]:
@@ -80,6 +103,8 @@ def settle_exits(job: Job, network: Any) -> Summary:
     else:
         aim = {"accuracy_loss": ACCURACY_LOSS if settings.exit_loss is None else settings.exit_loss}
         chosen = within_loss(outcomes, aim["accuracy_loss"], macs)
+    if warning := caution(chosen, len(val.labels), aim.get("accuracy_loss"), times):
+        job.console.warn(warning)
     network.threshold = chosen.threshold
     scored = val if data.test is None else _answers(context, network, data.test)
     final, early = outcome(scored, chosen.threshold), outcomes[:-1]
@@ -117,4 +142,5 @@ def exit_lines(summary: Summary) -> list[str]:
         f"With the exits off, the accuracy is {exits['accuracies'][-1]:.2%}",
         f"Mean latency: {exits['mean_ms']:.4g} ms, against {exits['whole_ms']:.4g} ms with the exits off "
         f"({change:+.0%}; {exits['measured_with']})",
+        *["The threshold was set on these same images, so new ones may lose more."] * (summary["eval_split"] == "val"),
     ]

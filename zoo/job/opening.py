@@ -83,7 +83,11 @@ def _origin(settings: Settings, model: str, console: Console | None) -> Origin:
     stored, given = source.config, settings.given_in("search")
     trained = settings.pretrained or settings.weights is not None or (stored is not None and not settings.scratch)
     asks = [name for name in given if name in _ASK_FOR_A_SEARCH]
-    if (needs := asks + ["runtime"] * ("runtime" in given)) and not (supernet or trained):
+    has_exits = bool(stored and stored.exits)
+    if has_exits and (asks or settings.rivals):
+        raise InputError(f"{model} has early exits, so it cannot be searched. Search first, and add the exits after.")
+    times_exits = has_exits or bool(settings.early_exits)
+    if (needs := asks + ["runtime"] * ("runtime" in given and not times_exits)) and not (supernet or trained):
         raise InputError(
             f"{flag(needs[0])} needs a supernet such as proxyless, or trained weights to prune, and {model} is "
             "neither. Give --pretrained or --weights."
@@ -103,7 +107,7 @@ def _origin(settings: Settings, model: str, console: Console | None) -> Origin:
     published = timm.get_pretrained_cfg(source.architecture) if settings.pretrained and not stored else None
     scaled = frozenset([model] if settings.pretrained or (stored and trained) else [])
     kind = stored is not None, supernet, searches and not supernet, scaled
-    return Origin(searches, trained, *kind, size, published.input_size[-1] if published else size)
+    return Origin(searches, trained, *kind, size, published.input_size[-1] if published else size, has_exits)
 
 
 def own_side(job: Job) -> int:

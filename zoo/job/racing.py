@@ -16,6 +16,7 @@ from zoo.costs import Budget, measure_modules, price
 from zoo.costs.budget import shown
 from zoo.costs.tape import as_positional
 from zoo.errors import InputError, naming
+from zoo.exits import EarlyExits
 from zoo.extraction.copying import copy_of
 from zoo.extraction.fixing import routed_copy, subnet_of
 from zoo.extraction.recalibration import arguments
@@ -54,6 +55,10 @@ def checked_entrants(models: Sequence[Any]) -> list[nn.Module]:
     for index, model in enumerate(models):
         if not isinstance(model, nn.Module):
             raise InputError(f"network {index} of the race is {short_repr(model)}, not an nn.Module: see create_model")
+        if isinstance(model, EarlyExits):
+            raise InputError(
+                f"network {index} of the race has early exits. Race its .model, and add them to the winner"
+            )
     return list(models)
 
 

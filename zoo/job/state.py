@@ -47,6 +47,7 @@ class Origin:
     scaled: frozenset[str] = frozenset()
     image_size: int | None = None
     trained_size: int | None = None  # That of the images on which its weights were trained.
+    has_exits: bool = False
 
 
 @dataclass

@@ -37,7 +37,7 @@ class Transfer:
             return False
         if origin.supernet:  # One that was searched before has its size.
             return not origin.saved and job.settings.model != "proxyless"
-        return origin.searches or not origin.saved or job.settings.runtime is not None
+        return origin.searches or not origin.saved or (job.settings.runtime is not None and not origin.has_exits)
 
     def plan(self, job: Job) -> dict[str, Any]:
         on_first, seed = job.world.broadcast_from_rank0, job.settings.seed

@@ -103,8 +103,10 @@ def requested(flags: Mapping[str, Any]) -> Settings:
     ]
     stale = {follower for name in changed for follower in _FOLLOWERS.get(name, ()) if follower in settings.chosen}
     stale |= {"rivals"} if "model" in flags else set()  # They were that flag's further names.
-    budgets = {"target_ms", "target_macs"}
-    settings = _with_flags(without(settings, stale | budgets if budgets & flags.keys() else stale), flags)
+    for pair in ({"target_ms", "target_macs"}, aims := {"exit_loss", "exit_ms"}):  # A flag replaces either.
+        stale |= pair if pair & flags.keys() else set()
+    stale |= aims if flags.get("early_exits") == 0 else set()
+    settings = _with_flags(without(settings, stale), flags)
     if isinstance(settings.space, str) and settings.space not in ("auto", *SPACES):
         settings = replace(settings, space=open_space(settings.space).to_dict())  # The run outlives the file.
     if settings.data is None and (run := run_around(Path(settings.model).expanduser())):
