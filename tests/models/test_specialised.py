@@ -88,7 +88,7 @@ def test_offline_the_error_says_that_the_architecture_is_a_download(cache, monke
         zoo.create_model(NAME)
 
 
-def test_a_supernet_downloads_and_takes_other_classes_channels_and_sizes(serve, monkeypatch):
+def test_a_supernet_downloads_and_takes_other_classes_channels_and_sizes(serve, monkeypatch, tmp_path):
     name, state = "ofa_mbv3_w10", ofa_reference.weights()
     small = {"args": (ofa_reference.ARCHITECTURE,), "options": {"depths": ofa_reference.DEPTHS}}
     monkeypatch.setitem(registry.REGISTRY, name, replace(registry.REGISTRY[name], **small))
@@ -100,6 +100,8 @@ def test_a_supernet_downloads_and_takes_other_classes_channels_and_sizes(serve, 
     assert model.input_size == model.pretrained_cfg["input_size"] == (1, 40, 40)
     assert torch.equal(model.blocks[2].transforms["7to5"], state["blocks.2.conv.depth_conv.conv.7to5_matrix"].float())
     assert model(torch.randn(2, 1, 40, 40)).logits.shape == (2, 5)
+    saved = zoo.create_model(zoo.save_model(model.export(), tmp_path / "network"))
+    assert saved.pretrained_cfg["origin_url"] == "https://github.com/han-cai/files"
 
 
 def test_mcunets_weights_have_no_hash_but_must_fit(serve, server, cache, tmp_path):

@@ -192,6 +192,21 @@ def test_a_network_is_written_to_onnx_without_the_slow_exporter():
     torch.testing.assert_close(torch.from_numpy(found), on_route(model, route, x))
 
 
+@pytest.mark.sweep
+def test_every_size_of_every_block_is_compiled():
+    model, used = tiny(architecture="stem4 k7e6c4s2 k7e6c4 k7e6c4 head4", depths=3), set()
+
+    def backend(graph, _):
+        return lambda *inputs: used.update(map(id, inputs)) or graph(*inputs)
+
+    torch.compiler.reset()
+    compiled, x = torch.compile(model, backend=backend), images().float()
+    for size in ((7, 6), (7, 4), (7, 3), (3, 3)):  # More than the compiler keeps for one function.
+        used.clear()
+        torch.testing.assert_close(on_route(compiled, route := model.route(*size), x), on_route(model, route, x))
+        assert {id(block.largest.project.conv.weight) for block in model.blocks} <= used
+
+
 def test_timms_interface_works():
     model, x = loaded().eval(), images()
     assert torch.equal(model.forward_head(model.forward_features(x)), on_route(model, model.route(), x))

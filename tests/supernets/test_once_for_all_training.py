@@ -1,6 +1,9 @@
 """Progressive shrinking, and Once-for-All on the command line."""
 
 import copy
+import os
+import signal
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -125,6 +128,29 @@ def test_a_fresh_supernet_trains_its_largest_and_smallest_network(routes, files,
     for route in supernet.router.sandwich(random=0):
         zoo.recalibrate(network := zoo.extract(supernet, route).eval(), x)
         assert (network(x).argmax(1) == labels).float().mean() > 0.8
+
+
+def _stop():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_shrinking_on_two_ranks_resumes_exactly_between_its_sorts_but_not_with_other_epochs(files, tmp_path):
+    folder = zoo.save_model(tiny(architecture="stem4 k7e6c4s2-se k7e6c4 head4", image_size=12), tmp_path / "supernet")
+    flags = ["--model", folder, "--scratch", "--data", files / "images", *jobs.SMALL, "--routes", "shrinking"]
+    flags += ["--latency-table", "macs", "--population", 2, "--generations", 1, "--finetune-epochs", 0, "--resume"]
+    run, launcher = [*flags, "--epochs", 1, "--output"], jobs.Jobs(tmp_path)
+    try:
+        launcher.run(*run, "whole")
+        launcher.run(*run, "stopped", code=128 + signal.SIGTERM, patch=partial(jobs.before_step, 4, _stop))
+        assert jobs.saved_steps(tmp_path / "stopped") == [5]  # Of 7 steps, the fifth and the sixth sort.
+        assert "progressive shrinking" in launcher.run(*flags, "--epochs", 2, "--output", "stopped", code=2)
+        launcher.run(*run, "stopped")
+    finally:
+        launcher.kill_all()
+    whole, stopped = (
+        (tmp_path / name / "supernet" / "model.safetensors").read_bytes() for name in ("whole", "stopped")
+    )
+    assert whole == stopped
 
 
 def test_a_template_for_another_device_is_filled_in_and_prices_every_route(files, tmp_path):

@@ -10,7 +10,9 @@ from torch import nn
 
 from zoo.errors import InputError
 from zoo.extraction.fixing import routed_copy
+from zoo.job.searching import FITNESS_IMAGES, RECALIBRATION_IMAGES
 from zoo.job.state import Job
+from zoo.searching import ESTIMATORS
 from zoo.settings import flag
 from zoo.supernets import Supernet
 from zoo.training.context import Context
@@ -44,6 +46,8 @@ def _seconds_left(job: Job) -> float:
 def _step_seconds(context: Context, model: nn.Module) -> float:
     """Collective. The slowest rank's mean time for a training step, taken on a copy."""
     twin = context.placed(routed_copy(model, 0))
+    if context.settings.routes == "shrinking":  # Its first steps train one route, and its mean step 3.35.
+        context = replace(context, settings=replace(context.settings, routes="sandwich"))
     with closing(PhaseTrainer(context, twin, Phase("timing", _WARM + _TIMED, context.settings.lr), 0, None)) as trainer:
 
         def take(steps: range) -> float:
@@ -73,14 +77,17 @@ def fit_to_minutes(job: Job) -> None:
     if not settings.minutes or job.saved:
         return
     step, per_epoch = _step_seconds(job.context, model), job.context.per_epoch
+    scoring = step * _FORWARD * len(data.test or data.val) / settings.batch_size
     validation = _FORWARD * len(data.val) / settings.batch_size
     if isinstance(model, Supernet):
         found = _step_seconds(job.context, model.export(model.budget))
         searching = step * (1 + _FORWARD * _COMPARED / (settings.arch_every or _TIMED))
         planned = settings.epochs * per_epoch * searching + settings.finetune_epochs * (per_epoch + validation) * found
+        if ESTIMATORS[settings.estimator].measures == "score":  # It scores as many networks in a run of any length.
+            images = RECALIBRATION_IMAGES + min(FITNESS_IMAGES, len(data.arch))
+            scoring += settings.population * settings.generations * found * _FORWARD * images / settings.batch_size
     else:
         planned = settings.epochs * (per_epoch + validation) * step
-    scoring = step * _FORWARD * len(data.test or data.val) / settings.batch_size
     factor = min(_MOST, max(_seconds_left(job) - scoring, step) / planned)
     lengths: dict[str, Any] = {
         name: float(f"{factor * epochs:.3g}") for name in LENGTHS if (epochs := getattr(settings, name))

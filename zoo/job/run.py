@@ -76,6 +76,11 @@ def _check_length(job: Job, phases: list[Phase]) -> None:
                 f"cannot resume: --epochs was {before:g} and is now {now:g}, "
                 "but the supernet has finished training. --finetune-epochs can still change."
             )
+        if job.settings.routes == "shrinking":
+            raise InputError(
+                f"cannot resume: --epochs was {before:g} and is now {now:g}, which would skip or repeat stages of "
+                "progressive shrinking. --finetune-epochs can still change."
+            )
 
 
 def _write_inputs(job: Job, last: Phase) -> None:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from router import Value
+from router import torch_internals as internals
+from router.compiling import call_branch
 from zoo.models.architecture import Block
 from zoo.models.mbconv import MBConv
 from zoo.supernets.mbconv_slicing import Part, narrowed_block, sliced_block
@@ -68,10 +70,16 @@ class ElasticMBConv(nn.Module):
             taps = F.linear(flat, self.transforms[f"{large}to{small}"]).view(mid, 1, small, small)
         return Part(kernel, mid, block.se_width(self.in_width), taps)
 
+    def _run(self, x: Tensor, kernel: int, expansion: float) -> Tensor:
+        return sliced_block(self.largest, x, self.part(kernel, expansion))
+
+    @internals.eager_frame
     def forward(self, x: Tensor) -> Tensor:
         if self.depth is not None and self.optional and self.place >= self.depth():
             return x
-        return sliced_block(self.largest, x, self.part(self.kernel(), self.expansion()))
+        size = self.kernel(), self.expansion()
+        # As a `Choice` calls a candidate: `torch.compile` would otherwise stop at 8 graphs for all blocks together.
+        return call_branch(self.kernel, size, self._run, (x, *size), {})
 
     @torch.no_grad()
     def narrowed(self, block: Block) -> MBConv:

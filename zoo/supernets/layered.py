@@ -65,6 +65,8 @@ class Layered(MBConvNetwork, Supernet, ABC):
         for name, part in parts.items():
             setattr(network, name, part)
         network.pretrained_cfg = copy.deepcopy(self.pretrained_cfg)
+        if hasattr(self, "zoo_recipe"):  # So that inherited weights are saved with their credit.
+            network.zoo_recipe = self.zoo_recipe
         return network.train(self.training)
 
     def forward(self, x: Tensor) -> Output:
