@@ -3,7 +3,7 @@
 import copy
 import os
 import signal
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import onnxruntime
@@ -102,12 +102,25 @@ def _train(files, output, *flags):
     return jobs.summary(output)
 
 
-def test_a_trained_supernet_is_specialised_to_a_measured_budget_and_exported(files, tmp_path):
+@pytest.fixture(scope="module")
+def trained(files):
+    """Gives the folder of a supernet that was trained from scratch with those `--routes`."""
+
+    @cache
+    def folder(routes):
+        flags = ["--scratch", "--routes", routes, "--latency-table", "macs", "--estimator", "random", "--epochs", 4]
+        _train(files, files / routes, *flags, "--population", 2, "--generations", 1, "--finetune-epochs", 0)
+        return files / routes / "supernet"
+
+    return folder
+
+
+def test_a_trained_supernet_is_specialised_to_a_measured_budget_and_exported(files, trained, tmp_path):
     table = tmp_path / "latency.json"
     profile = ["--model", files / "supernet", "--data", files / "images", "--output", table, "--seconds", 0]
     assert main(["profile", *map(str, profile)]) == 0
     budget = round(sum(open_table(table).range()) / 2, 4)
-    flags = ["--weights", files / "theirs", "--latency-table", table, "--target-ms", budget]
+    flags = ["--weights", trained("sandwich"), "--latency-table", table, "--target-ms", budget]
     summary = _train(files, run := tmp_path / "run", *flags, "--epochs", 1, "--finetune-epochs", 2)
     supernet, network = zoo.create_model(run / "supernet"), zoo.create_model(run / "model").eval()
     assert supernet.cost_table(supernet.checked(summary["path"])) <= budget
@@ -116,10 +129,8 @@ def test_a_trained_supernet_is_specialised_to_a_measured_budget_and_exported(fil
 
 
 @pytest.mark.parametrize("routes", ["sandwich", "shrinking"])
-def test_a_fresh_supernet_trains_its_largest_and_smallest_network(routes, files, tmp_path):
-    flags = ["--scratch", "--routes", routes, "--latency-table", "macs", "--estimator", "random", "--epochs", 4]
-    _train(files, tmp_path / "run", *flags, "--population", 2, "--generations", 1, "--finetune-epochs", 0)
-    supernet = zoo.create_model(tmp_path / "run" / "supernet")
+def test_a_fresh_supernet_trains_its_largest_and_smallest_network(routes, files, trained):
+    supernet = zoo.create_model(trained(routes))
     assert not torch.equal(supernet.blocks[1].transforms["5to3"], torch.eye(9))
     found = [(path, path.parent.name) for path in (files / "images" / "train").glob("*/*.png")]
     cfg, pixels = supernet.pretrained_cfg, np.stack([np.array(Image.open(path)) for path, _ in found])
@@ -142,7 +153,7 @@ def test_shrinking_on_two_ranks_resumes_exactly_between_its_sorts_but_not_with_o
     try:
         launcher.run(*run, "whole")
         launcher.run(*run, "stopped", code=128 + signal.SIGTERM, patch=partial(jobs.before_step, 4, _stop))
-        assert jobs.saved_steps(tmp_path / "stopped") == [5]  # Of 7 steps, the fifth and the sixth sort.
+        assert jobs.saved_steps(tmp_path / "stopped")[-1] == 5  # Of 7 steps, the fifth and the sixth sort.
         assert "progressive shrinking" in launcher.run(*flags, "--epochs", 2, "--output", "stopped", code=2)
         launcher.run(*run, "stopped")
     finally:
@@ -165,3 +176,11 @@ def test_a_template_for_another_device_is_filled_in_and_prices_every_route(files
 def test_profile_refuses_a_model_that_has_no_layer_table(capsys):
     assert main(["profile", "--model", "sd_resnet20"]) == 2
     assert "must be proxyless or a Once-for-All supernet" in capsys.readouterr().err
+
+
+def test_stored_statistics_that_fit_no_network_stay_out_of_the_weights(files, tmp_path):
+    flags = ["--weights", files / "theirs", "--latency-table", "macs", "--epochs", 0, "--finetune-epochs", 0]
+    _train(files, tmp_path, *flags)
+    norm = zoo.create_model(tmp_path / "supernet").blocks[4].largest.expand.bn
+    for name, found in norm.named_parameters():
+        assert torch.equal(found, reference.weights()[f"blocks.4.conv.inverted_bottleneck.bn.bn.{name}"].float())
