@@ -145,6 +145,7 @@ def _stop():
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+@pytest.mark.sweep
 def test_shrinking_on_two_ranks_resumes_exactly_between_its_sorts_but_not_with_other_epochs(files, tmp_path):
     folder = zoo.save_model(tiny(architecture="stem4 k7e6c4s2-se k7e6c4 head4", image_size=12), tmp_path / "supernet")
     flags = ["--model", folder, "--scratch", "--data", files / "images", *jobs.SMALL, "--routes", "shrinking"]
