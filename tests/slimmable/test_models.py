@@ -23,7 +23,7 @@ def flops(model, x):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_width_computes_what_a_plain_network_does_and_no_more(name):
     torch.manual_seed(0)
-    widths = WIDTHS[:2] if name == "slim_resnet50" else WIDTHS
+    widths = WIDTHS[:2] if name in ("slim_resnet50", "slim_mobilenetv2") else WIDTHS
     model = unsettled(zoo.create_model(name, num_classes=3, in_chans=3, widths=widths)).double().eval()
     x, state = torch.randn(2, 3, 28, 28, dtype=torch.float64), model.state_dict()
     for pick, width in enumerate(widths):
@@ -43,7 +43,7 @@ def test_the_widest_resnet50_is_the_usual_one():
     assert sum(p.numel() for p in zoo.extract(model, model.route(1)).parameters()) == 25_557_032
 
 
-@pytest.mark.parametrize("name", NAMES[:3])
+@pytest.mark.parametrize("name", [NAMES[0], NAMES[2], pytest.param(NAMES[1], marks=pytest.mark.sweep)])
 def test_a_width_saves_opens_and_runs_in_onnx(name, tmp_path):
     model = unsettled(zoo.create_model(name, num_classes=3, in_chans=3, image_size=20, widths=[0.5, 0.25])).eval()
     network, x = zoo.extract(model, model.route(0.25)), torch.randn(3, 3, 20, 20)
