@@ -127,6 +127,7 @@ class Settings:
     )
     optimizer: Name = _train("adamw", "conv-muon, or any of timm's [conv-muon for a ConvNet from scratch; else adamw]")
     lr: Number = _train(None, "the peak learning rate [by optimizer and model]", _POSITIVE)
+    head_lr_scale: Number = _train(1.0, "the classifier's share of it [less if it is fitted]", (0, 1e3), rare=True)
     momentum: Number = _train(0.9, "for optimizers that have one", _SHARE, rare=True)
     weight_decay: Number = _train(None, "weight decay [by optimizer]", (0, 100), rare=True)
     decay_all: bool = _train(False, "decay biases and normalisation layers too", rare=True)

@@ -129,6 +129,9 @@ def test_with_no_budget_the_whole_model_starts_from_a_fitted_head_and_is_only_ti
     found, saved = summary(tmp_path), json.loads((tmp_path / "model" / "config.json").read_text())
     assert "elastic" not in saved and found["measured_ms"] > 0 and "no effect" not in capsys.readouterr().err
     assert [row["phase"] for row in rows(tmp_path)] == ["train"] * 2 and rows(tmp_path)[0]["loss"] < 0.9
+    checkpoint = torch.load(max(tmp_path.glob("checkpoints/*.pt")))
+    body, *_, head = checkpoint["learner"]["weights"]["optimizer"]["param_groups"]
+    assert len(head["params"]) == 2 and head["lr"] == pytest.approx(0.03 * body["lr"])
     assert [row["name"].rpartition(", ")[2] for row in found["trials"]] == ["12 px", "64 px", "96 px"]
 
 

@@ -8,10 +8,11 @@ import torch
 from zoo.exits import without_exits
 from zoo.factory import create_model
 from zoo.job.state import Job
+from zoo.settings import fill
 from zoo.supernets import Supernet
 from zoo.supernets.elastic import Elastic
 from zoo.tasks.images import Images
-from zoo.transfer.probing import FOR_A_HEAD, Sample, fit_head
+from zoo.transfer.probing import FOR_A_HEAD, HEAD_LR_SCALE, Sample, fit_head
 
 _OPTIONS = ("pretrained", "weights", "scratch", "seed", "drop_rate", "dropout", "space", "share_weights")
 
@@ -45,5 +46,6 @@ def start_from_fitted_head(job: Job) -> None:
     with model.router.replay(routes[0]) if routes else nullcontext():
         if isinstance(model, Supernet):
             sample.recalibrate(model)
-        fit_head(model, sample)
+        if fit_head(model, sample):
+            job.settings = fill(job.settings, head_lr_scale=HEAD_LR_SCALE)
     model.cpu().train()

@@ -51,4 +51,6 @@ def without_stale_choices(settings: Settings) -> Settings:
     if plan.get("planner") != "transfer" or plan.get("made_for") == fine_tuning_made_for(settings):
         return settings
     searching = [name for name, field in FIELDS.items() if details(field)["group"] == "search"]
-    return config.without(settings, {*plan.get("settings", ()), *searching, "lr", "epochs"} & settings.chosen)
+    return config.without(
+        settings, {*plan.get("settings", ()), *searching, "lr", "head_lr_scale", "epochs"} & settings.chosen
+    )

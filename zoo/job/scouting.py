@@ -13,7 +13,6 @@ from zoo.costs.budget import SHOWN, shown
 from zoo.data.copies import familiarity
 from zoo.data.dataset import TRAINED
 from zoo.errors import InputError, naming
-from zoo.exits import EarlyExits
 from zoo.job.creating import create_named
 from zoo.job.opening import own_side, resized
 from zoo.job.racing import budget_of, check_trainable, planned, tell_of_data
@@ -28,7 +27,7 @@ from zoo.supernets.elastic import make_elastic
 from zoo.supernets.pricing import setup_for
 from zoo.transfer import choosing
 from zoo.transfer.backbone import Backbone, Outline
-from zoo.transfer.probing import FOR_RANKING, Sample
+from zoo.transfer.probing import FOR_RANKING, HEAD_LR_SCALE, Sample
 from zoo.transfer.ranking import Candidate, Pricer, Prober
 from zoo.util.console import Console
 
@@ -86,15 +85,13 @@ class Scout:
         self._finalists = field = choosing.finalists(self._candidates)
         side = min(own, max(each.outline.side for each in field))
         networks = {each.entrant: prober.trainable(each) for each in field} if len(field) > 1 else {}
-        return self._recipe(field[0], side), side, networks
+        return self._recipe(field[0], side) | {"head_lr_scale": HEAD_LR_SCALE}, side, networks
 
     def _open(self, name: str, side: int | None) -> Backbone:
         """Finds out now what would otherwise end the run after its race."""
         job, settings = self._job, self._job.settings
         with naming(name) if settings.rivals else nullcontext():
             backbone = Backbone(model_name(name), partial(create_named, job, name), side, name in job.origin.scaled)
-            if job.origin.searches and isinstance(backbone.model, EarlyExits):
-                raise InputError(f"{name} has early exits, so it cannot be searched. Search first, and add them after.")
             if not backbone.is_supernet:
                 tried = replace(job, data=resized(job.data, backbone.side))
                 check_trainable(tried, fill(settings, **planned(job)[0]), backbone.model)
@@ -171,7 +168,7 @@ class Scout:
         """The plan, once the finalists have had their trials, if any."""
         job, setup = self._job, self._pricer.setup
         if self._finalists:
-            winner = choosing.ranked(self._finalists)[0]
+            winner = choosing.winner(self._finalists)
             backbone, outline, (chosen, summary, merits) = winner.backbone, winner.outline, self._won(winner)
         else:
             backbone, outline, chosen, summary, merits = self._backbones[0], self._outline, {}, {}, None

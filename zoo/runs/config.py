@@ -41,8 +41,9 @@ _INHERITED = {"data", "seed", "skip_corrupt", "flip", "turn", "shift"}  # By a r
 _LEARNING_RATES = ("lr", "search_lr", "finetune_lr")
 # The defaults that a run derives from each setting. A new run chooses them again if a flag changes that setting.
 _FOLLOWERS = {
-    **dict.fromkeys(("lr", "pretrained", "weights", "scratch"), _LEARNING_RATES),
-    "model": (*_LEARNING_RATES, "routes"),
+    "lr": _LEARNING_RATES,
+    **dict.fromkeys(("pretrained", "weights", "scratch"), (*_LEARNING_RATES, "head_lr_scale")),
+    "model": (*_LEARNING_RATES, "head_lr_scale", "routes"),
     "routes": ("estimator", "warmup_epochs", "arch_lr", "arch_every", "sharpen", "share_weights", "keep"),
     "optimizer": (*_LEARNING_RATES, "weight_decay", "momentum", "schedule", "keep"),
     "epochs": ("warmup_epochs", "arch_lr", "arch_every"),

@@ -12,6 +12,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 import router
 from router.torch_internals import flatten, unflatten_into
 from zoo.errors import InputError
+from zoo.models.heads import classifiers_of
 from zoo.settings import Settings
 from zoo.training.muon import ConvMuon, normalised_filters
 from zoo.training.phase import Phase
@@ -31,11 +32,14 @@ def make_optimizer(model: nn.Module, settings: Settings, lr: float) -> Optimizer
     spared: set[str] = getattr(model, "no_weight_decay", set)()
     groups: list[dict[str, Any]] = [{"params": [], "weight_decay": decay} for decay in (settings.weight_decay, 0.0)]
     groups.append({"params": [], "muon": True})
+    groups.append({"params": [], "weight_decay": 0.0, "lr_scale": settings.head_lr_scale})  # timm's schedules read it.
+    named = settings.head_lr_scale != 1 and hasattr(model, "pretrained_cfg")
+    head = {parameter for layer in classifiers_of(model) for parameter in layer.parameters()} if named else set()
     filters = normalised_filters(model) if name == MUON else set()
     for key, parameter in model.named_parameters():
         if parameter.requires_grad and id(parameter) not in logits:
             undecayed = not settings.decay_all and (parameter.ndim <= 1 or key in spared)
-            groups[2 if parameter in filters else undecayed]["params"].append(parameter)
+            groups[3 if parameter in head else 2 if parameter in filters else undecayed]["params"].append(parameter)
     groups = [group for group in groups if group["params"]]
     if name == MUON:
         return ConvMuon(groups, lr, settings.momentum, settings.weight_decay)

@@ -45,7 +45,7 @@ class Viewed(nn.Module):
 
     def __init__(self, model: Any, side: int, scale: Tensor, offset: Tensor) -> None:
         super().__init__()
-        self.model, self.side = model, side
+        self.model, self.side, self.pretrained_cfg = model, side, model.pretrained_cfg
         self.scale, self.offset = nn.Buffer(scale), nn.Buffer(offset)
 
     def no_weight_decay(self) -> set[str]:
@@ -105,7 +105,7 @@ class Backbone:
             return self.supernet(outline).subnet([*outline.path])  # type: ignore[arg-type]
         return truncated(Copier(self._at(outline.side), share_weights=True).finish(), outline.truncation).eval()
 
-    def viewed(self, model: nn.Module, side: int, data: Data) -> Viewed:
+    def viewed(self, model: Any, side: int, data: Data) -> Viewed:
         cfg = self.model.pretrained_cfg if self._own_scale else vars(data)
         mean, std, own_mean, own_std = (
             torch.tensor(values).view(-1, 1, 1) for values in (data.mean, data.std, cfg["mean"], cfg["std"])

@@ -143,6 +143,15 @@ def finalists(candidates: Sequence[Candidate]) -> list[Candidate]:
     return [candidate for candidate in order if candidate in kept]
 
 
+def winner(field: Sequence[Candidate]) -> Candidate:
+    """Among the finalists. A trial shows what each gains from fine-tuning, which the priors had only guessed."""
+    if len(field[0].entrant.trials) == 1:
+        return field[0]
+    tried = {replace(each.entrant, prior=-_PRUNED * (each.outline.path is not None)): each for each in field}
+    standings = Standings(list(tried))
+    return tried[standings.ranking[0]] if standings.informed else field[0]
+
+
 def decided_by(winner: Candidate, candidates: Sequence[Candidate]) -> str:
     """Says "data" if the winner is not the prior's favourite, or beat its last rivals beyond the noise."""
     last = [each.entrant for each in candidates if len(each.entrant.trials) == len(winner.entrant.trials)]

@@ -22,6 +22,8 @@ from zoo.transfer.statistics import adopt_statistics
 
 FOR_RANKING, FOR_A_HEAD = 1024, 2048  # Images, or with many classes:
 _PER_CLASS, _MOST = 4, 4096
+# A fitted head's share of the learning rate. Its many inputs are all positive, so Adam's usual step would undo the fit.
+HEAD_LR_SCALE = 0.03
 _BATCH = 64
 _MODESTY = 0.5  # A head is too sure of the images that it was fitted to, which would then teach the network little.
 _FEW = 256  # Images, for BatchNorm statistics and for the test of flips.
@@ -103,8 +105,9 @@ def set_head(head: nn.Linear, weight: Tensor, bias: Tensor) -> None:
 
 
 @torch.no_grad()
-def fit_head(model: Any, sample: Sample) -> None:
-    """Fits the classifier of a model in eval mode, unless the one that it has is better."""
+def fit_head(model: Any, sample: Sample) -> bool:
+    """Fits the classifier of a model in eval mode, unless the one that it has is better. Says whether it did."""
+    fitted = False
     for head in heads_of(model):
         found = sample.features(model, head, [reader_of(head)])
         if not found or found[0].shape != (len(sample.labels), head.in_features):  # It classifies each position.
@@ -113,3 +116,5 @@ def fit_head(model: Any, sample: Sample) -> None:
         own = F.linear(found[0], head.weight.float().cpu(), None if head.bias is None else head.bias.float().cpu())
         if not sample.trial(own).loss <= sample.trial(ridge.logits).loss:
             set_head(head, ridge.weight, ridge.bias)
+            fitted = True
+    return fitted
