@@ -35,12 +35,12 @@ def size_of(model: Any) -> tuple[int, int, int]:
     return model.pretrained_cfg["input_size"]
 
 
-def train(folder: Path, data: str, epochs: float, seed: int) -> None:
+def train(folder: Path, data: str, epochs: float, seed: int, more: list[str]) -> None:
     """Both networks get the same flags. The threshold is set on validation images, and the test images see it once."""
 
     def run(name: str, *flags: Any) -> Run:
         shared = ["--data", data, "--epochs", epochs, "--batch-size", BATCH, "--seed", seed]
-        shared += ["--nproc", 1, "--workers", 0, "--resume"]
+        shared += ["--nproc", 1, "--workers", 0, "--resume", *more]
         if code := command([*map(str, ["train", *flags, *shared, "--output", folder / name])]):
             raise SystemExit(code)
         return Run.open(folder / name)
@@ -112,10 +112,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--epochs", type=float, default=4)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--images", type=int, default=2000, help="test images to time")
+    parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="for both runs of the trainer")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
     if args.what == "train":
-        train(args.folder, args.data, args.epochs, args.seed)
+        train(args.folder, args.data, args.epochs, args.seed, args.flags)
     else:
         compare(args.folder, args.images)
 
