@@ -59,7 +59,10 @@ def _run(words, environments, cwd=ROOT, env=None, timeout=200, check=True):
                 if process.exitcode and not code:
                     code, deadline = process.exitcode, min(deadline, time.monotonic() + 3)  # The others may be stuck.
         finally:
+            for process in running.values():  # As torchrun ends them: they may have a last word.
+                process.terminate()
             for process in running.values():
+                process.join(5)
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.kill()
