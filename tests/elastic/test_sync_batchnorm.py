@@ -42,8 +42,21 @@ def prune(flags):
 def test_a_model_is_pruned_with_statistics_that_the_ranks_share(device, tmp_path):
     whole = stir(zoo.create_model("timm/test_resnet", num_classes=3, in_chans=1, image_size=12))
     flags = ["--model", zoo.save_model(whole, tmp_path / "whole"), "--data", write_shapes(tmp_path / "shapes")]
-    flags += ["--batch-size", 48, "--epochs", 2, "--finetune-epochs", 0.5, "--arch-every", 1, "--workers", 0]
-    flags += ["--runtime", "torch", "--sync-bn", "--device", "auto", "--output", tmp_path / "run"]
+    flags += [
+        "--image-size",
+        12,
+        "--batch-size",
+        48,
+        "--epochs",
+        2,
+        "--finetune-epochs",
+        0.5,
+        "--arch-every",
+        1,
+        "--workers",
+        0,
+    ]
+    flags += ["--target-ms", 1000, "--runtime", "torch", "--sync-bn", "--device", "auto", "--output", tmp_path / "run"]
     with closing(Ranks(2, NAME if device == NAME else "gloo")) as ranks:
         ranks.run(copies_of_every_kind)
         assert ranks.run(partial(prune, flags), timeout=280) == [0, 0]

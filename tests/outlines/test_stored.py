@@ -28,7 +28,7 @@ def test_a_convnet_its_supernet_and_a_users_own_network_give_their_logits():
 
 def test_a_plan_gives_its_outline_and_its_settings_to_a_new_run(shapes, tmp_path, monkeypatch, capsys):
     plan = json.loads(Path(shutil.copy(STORED / "plan.json", tmp_path)).read_text())
-    monkeypatch.setattr("zoo.job.outlining._made_for", lambda _: plan["made_for"])  # The data lay elsewhere.
+    monkeypatch.setattr("zoo.job.outlining.made_for", lambda *_: plan["made_for"])  # The data lay elsewhere.
     (tmp_path / "config.yaml").write_text("space: auto\nepochs: 1\nfinetune_epochs: 1\n")
     assert train_here("--config", tmp_path / "config.yaml", "--data", shapes, "--output", tmp_path / "run") == 0
     assert "The outline is that of the run" in capsys.readouterr().out
