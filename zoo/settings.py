@@ -137,7 +137,9 @@ class Settings:
     label_smoothing: Number = _train(0.1, "label smoothing", _SHARE, rare=True)
     clip_grad: Number | None = _train(None, "the largest norm of the gradient", _POSITIVE, rare=True)
     ema_decay: Number | None = _train(None, "keep a moving average of the weights, such as 0.999", _SHARE, rare=True)
-    keep: Literal["best", "last"] | None = _train(None, "which epoch's model [best; last with compare]", rare=True)
+    keep: Literal["best", "last"] | None = _train(
+        None, "which epoch's model [best; last with compare or exits]", rare=True
+    )
     patience: Whole | None = _train(None, "stop after this many epochs with no better validation", _COUNT)
 
     amp: Literal["auto", "off", "bf16", "fp16"] = _speed("auto", "mixed precision (auto: on CUDA)")

@@ -134,6 +134,15 @@ def test_trained_weights_get_exits_and_a_fitted_head(flags, tmp_path):
     assert next(row for row in rows(tmp_path / "run") if "val_accuracy" in row)["val_accuracy"] > 0.6
 
 
+@pytest.mark.parametrize("keep", [[], ["--keep", "best"]])
+def test_exits_on_a_trained_model_are_kept_trained_though_its_own_head_gains_nothing(keep, flags, tmp_path):
+    assert train_here(*flags, "--epochs", 6, "--output", tmp_path / "plain") == 0
+    again = [*SMALL, "--model", tmp_path / "plain" / "model", "--early-exits", 1, "--epochs", 3, *keep]
+    assert train_here(*again, "--output", run := tmp_path / "run") == 0
+    assert summary(tmp_path / "plain")["val_accuracy"] == 1 and summary(run)["best_step"] > 0
+    assert keep or summary(run)["exits"]["accuracies"][0] > 0.8
+
+
 def test_the_model_and_its_onnx_file_score_label_and_cost_alike(run, flags, capsys):
     model = zoo.create_model(run / "model")
     model.threshold = sorted(row[0] for row in summary(run)["exits"]["val_tradeoff"])[12]

@@ -25,7 +25,7 @@ def test_an_outcome_counts_each_image_at_its_first_sure_exit():
     right = torch.tensor([[0, 1, 1], [0, 1, 1], [0, 0, 1], [0, 0, 1]]).bool()
     answers = Answers(torch.tensor([0, 1, 1, 1]), sure, right)
     found = outcome(answers, 0.8)
-    assert found == (0.8, 0.75, [0.25, 0.25, 0.5], 25, pytest.approx(25 * 2**0.5))
+    assert found == (0.8, 0.75, [0.25, 0.25, 0.5], 25, pytest.approx(25 * 2**0.5), 25)
     assert found.cost(COSTS) == pytest.approx(2.35) and outcome(answers, 2).cost(COSTS) == 3
     assert outcome(answers, 0.8, balanced=True).lost == pytest.approx(50)
 
@@ -43,6 +43,19 @@ def test_exits_that_cannot_pay_for_themselves_are_turned_off():
     labels, sure, right = drawn(500, 0)
     right[:, :2] = False
     assert within_loss(tradeoff(Answers(labels, sure, right)), 0.5, COSTS).threshold > 1
+
+
+def test_a_lucky_lead_on_few_images_turns_no_exit_on():
+    labels, sure, right = drawn(50, 0)
+    right[:], right[:2, -1] = True, False
+    assert within_loss(tradeoff(Answers(labels, sure, right)), 0.5, COSTS).threshold > 1
+
+
+def test_a_rare_class_limits_what_balanced_accuracy_can_show():
+    labels, sure, right = drawn(2000, 0)
+    labels[:50] = 1
+    chosen = within_loss(tradeoff(Answers(labels, sure, torch.ones_like(right)), balanced=True), 0.5, COSTS)
+    assert "cannot show a loss below 1 points" in caution(chosen, 2000, 0.5, COSTS)
 
 
 def test_few_images_promise_no_loss_that_they_cannot_show():

@@ -45,6 +45,7 @@ class Outcome(NamedTuple):
     """What a `threshold` does to some images: their `accuracy`, and the `shares` of them that leave by each exit.
 
     `lost` is the points of accuracy that they lose against the model's own head, and `error` its standard error.
+    `resolution` is the most points that one image counts for.
     """
 
     threshold: float
@@ -52,6 +53,7 @@ class Outcome(NamedTuple):
     shares: list[float]
     lost: float
     error: float
+    resolution: float
 
     def cost(self, costs: ExitCosts) -> float:
         """The mean over the images."""
@@ -67,9 +69,10 @@ def outcome(answers: Answers, threshold: float, balanced: bool = False) -> Outco
     weights = 1 / labels.bincount()[labels].double() if balanced else torch.ones_like(now)
     lost = 100 * (right[:, -1].double() - now) * weights / weights.sum()
     shares = exits.bincount(minlength=right.shape[1]).double() / len(exits)
+    resolution = float(100 * weights.max() / weights.sum())
     # As if one more image had differed: seeing none among n says little about a loss below 1 in n.
-    error = math.hypot(lost.norm(), 100 * weights.max() / weights.sum()) if threshold <= 1 else 0.0
-    return Outcome(threshold, float(now.mean()), shares.tolist(), float(lost.sum()), error)
+    error = math.hypot(lost.norm(), resolution) if threshold <= 1 else 0.0
+    return Outcome(threshold, float(now.mean()), shares.tolist(), float(lost.sum()), error, resolution)
 
 
 def tradeoff(answers: Answers, balanced: bool = False) -> list[Outcome]:
@@ -83,7 +86,8 @@ def tradeoff(answers: Answers, balanced: bool = False) -> list[Outcome]:
 
 def within_loss(outcomes: Sequence[Outcome], points: float, macs: ExitCosts) -> Outcome:
     """The cheapest that loses at most so much, with a standard error to spare: the cheapest of many is a lucky one."""
-    return min((each for each in reversed(outcomes) if each.lost + each.error <= points), key=lambda e: e.cost(macs))
+    shown = [e for e in reversed(outcomes) if e.threshold > 1 or max(e.lost + e.error, e.resolution) <= points]
+    return min(shown, key=lambda each: each.cost(macs))
 
 
 def within_latency(outcomes: Sequence[Outcome], target_ms: float, times: ExitCosts) -> Outcome:
@@ -94,9 +98,9 @@ def within_latency(outcomes: Sequence[Outcome], target_ms: float, times: ExitCos
 
 def caution(chosen: Outcome, images: int, points: float | None, times: ExitCosts) -> str | None:
     """A sentence, if exits that were set for a loss of so many `points` bring nothing."""
-    if points is not None and chosen.threshold > 1 and points < 100 / images:
+    if points is not None and chosen.threshold > 1 and points < chosen.resolution:
         return (
-            f"the exits are off, because {images:,} val images cannot show a loss below {100 / images:.2g} points. "
+            f"the exits are off: {images:,} val images cannot show a loss below {chosen.resolution:.2g} points. "
             "Give more images, or a larger --exit-loss."
         )
     if chosen.threshold <= 1 and chosen.cost(times) >= times.whole:

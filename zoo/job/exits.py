@@ -25,7 +25,7 @@ from zoo.job.state import Job
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.pretrained.sources import read_config
 from zoo.runs.summary import Summary
-from zoo.settings import flag
+from zoo.settings import fill, flag
 from zoo.training.context import Context
 from zoo.training.world import check_stop
 
@@ -60,6 +60,8 @@ def with_exits(job: Job) -> Any:
             raise InputError(f"{flag(name)} needs a model with early exits: give --early-exits N")
         return model
     model.threshold = NEVER  # So each epoch is judged by the model's own head.
+    if not settings.patience:  # The exits go on learning after that head has peaked.
+        job.settings = fill(settings, keep="last")
     if settings.exit_ms and not job.saved:
         with naming("--exit-ms"):
             check_reachable(settings.exit_ms, time_exits(job.context.placed(model), _input_size(job), settings.runtime))

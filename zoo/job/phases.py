@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 
 from zoo.costs.budget import shown
 from zoo.errors import InputError
+from zoo.exits import EarlyExits
 from zoo.job.defaults import shares_weights
 from zoo.job.searching import Architect, Selection
 from zoo.job.settling import settle_route
@@ -50,7 +51,8 @@ class Part:
 def parts_of(job: Job) -> list[Part]:
     settings, steps = job.settings, partial(steps_in, per_epoch=job.context.per_epoch)
     if not isinstance(job.model, Supernet):
-        return [Part(Phase("train", steps(settings.epochs), settings.lr, all_images=True, final=True))]
+        phase = Phase("train", steps(settings.epochs), settings.lr, all_images=True, final=True)
+        return [Part(replace(phase, keeps_start=not isinstance(job.model, EarlyExits)))]  # Its exits may be untrained.
     parts, epochs, warmup = [], settings.epochs, settings.warmup_epochs
     if warmup and job.model.whole() is not None:  # Its warm-up trains the largest network alone.
         parts.append(Part(Phase("whole", steps(warmup), settings.lr), _whole, after=_inherit))

@@ -100,7 +100,7 @@ class Loop:
                 if not over:
                     (verdict or self._look_ahead(runner, at))()
                 if phase.final and at > progress.validated and (over or at % between == 0):
-                    self._validate(runner)
+                    self._validate(phase, runner)
             if over:
                 break
             if phase.final and settings.patience and progress.stale >= settings.patience:
@@ -168,13 +168,13 @@ class Loop:
                 scores[name] = score(context, model, context.data.val)
         return scores[name], scores
 
-    def _validate(self, runner: PhaseRunner) -> None:
+    def _validate(self, phase: Phase, runner: PhaseRunner) -> None:
         progress, values = self.progress, Row()
         self._log(runner)
         scores, told = {name: self._scores(model) for name, model in runner.contenders().items()}, []
-        progress.validated, progress.stale = progress.phase_step, progress.stale + 1
-        if self._context.settings.keep == "last":
+        if self._context.settings.keep == "last" or not (progress.validated or phase.keeps_start):
             progress.best = None
+        progress.validated, progress.stale = progress.phase_step, progress.stale + 1
         for name, (result, by_route) in scores.items():
             values |= result.figures(name)
             for route, each in by_route.items():

@@ -19,6 +19,7 @@ class Phase:
     decays: bool = True  # Otherwise the learning rate stays at its peak, for a later phase to lower it.
     all_images: bool = False  # Whether it trains on the architecture split too.
     final: bool = False  # Whether it trains the model that is kept: then it validates, and may average the weights.
+    keeps_start: bool = True  # Whether the weights that it starts from may be kept, if no epoch beats them.
 
 
 class PhaseRunner(Protocol):
