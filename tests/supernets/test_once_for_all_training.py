@@ -185,3 +185,27 @@ def test_stored_statistics_that_fit_no_network_stay_out_of_the_weights(files, tm
     norm = zoo.create_model(tmp_path / "supernet").blocks[4].largest.expand.bn
     for name, found in norm.named_parameters():
         assert torch.equal(found, reference.weights()[f"blocks.4.conv.inverted_bottleneck.bn.bn.{name}"].float())
+
+
+def test_export_takes_a_network_from_the_authors_weights_with_no_training(files, tmp_path):
+    saved = zoo.save_model(supernet := loaded(), tmp_path / "supernet")
+    budget = round(sum(supernet.cost_range()) / 2, 3)
+    flags = ["--target-macs", budget, "--data", files / "images", "--output", tmp_path / "net"]
+    assert main(["export", *map(str, [saved, *flags])]) == 0
+    network = zoo.create_model(tmp_path / "net").eval()
+    assert network.architecture == supernet.export(budget).architecture
+    x = torch.randn(2, *network.pretrained_cfg["input_size"])
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "net" / "model.onnx").run(None, {"input": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), network(x), atol=1e-4, rtol=1e-4)
+
+
+def test_minutes_score_fewer_networks_to_leave_time_for_shrinking(files, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("zoo.job.minutes._seconds_left", lambda job: job.settings.minutes * 60)
+    monkeypatch.setattr("zoo.job.minutes._step_seconds", lambda *_: 0.1)
+    flags = ["--scratch", "--routes", "shrinking", "--latency-table", "macs"]
+    _train(files, run := tmp_path / "run", *flags, "--minutes", 0.4)
+    phases = [row["phase"] for row in jobs.rows(run)]
+    assert phases.count("warmup") > 40 and phases.count("evolve") == 2
+    flags += ["--model", files / "supernet", "--data", files / "images", "--output", tmp_path / "none", *jobs.SMALL]
+    assert jobs.train_here(*flags, "--minutes", 0.4, "--generations", 6, "--population", 16) == 2
+    assert "scoring 96 networks" in capsys.readouterr().err

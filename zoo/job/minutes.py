@@ -1,5 +1,6 @@
 """`--minutes`: times a few real steps, and sets the run's epochs so that it ends in time."""
 
+import math
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -25,6 +26,7 @@ _ENDS = 6.0  # Seconds, for starting Python and for writing the model, its ONNX 
 _WARM, _TIMED, _SECONDS = 3, 40, 1.0  # Steps that are not timed; at most so many that are; for about so long.
 _FORWARD = 0.4  # A forward's share of a step.
 _COMPARED = 4  # Forwards of an architecture step.
+_SELECTION = 1 / 3  # Of the time, for an estimator that scores networks after the training.
 _MOST = 4.0  # Times the usual length. More epochs than that would gain little.
 
 
@@ -71,6 +73,23 @@ def affordable_images(job: Job, context: Context, model: nn.Module) -> float:
     return _seconds_left(job) / seconds * context.settings.batch_size
 
 
+def _fit_selection(job: Job, each: float) -> float:
+    """Collective. Scores fewer networks, which take `each` seconds, to leave time to train. Returns their seconds."""
+    settings, left = job.settings, _seconds_left(job)
+    counts = {"generations": settings.generations, "population": settings.population}
+    for name, other, least in (("generations", "population", 2), ("population", "generations", 4)):
+        if name not in settings.given:
+            counts[name] = min(counts[name], max(least, int(_SELECTION * left / each / counts[other])))
+    if (seconds := each * math.prod(counts.values())) > (1 - _SELECTION) * left:
+        enough = settings.minutes + (seconds / (1 - _SELECTION) - left) / _USED / 60 + 0.2
+        raise InputError(
+            f"--minutes {settings.minutes:g} leaves no time to train: scoring {math.prod(counts.values())} networks "
+            f"takes {seconds / 60:.2g} minutes. Give {enough:.2g} or more."
+        )
+    job.settings = replace(settings, **counts, chosen=settings.chosen.union(counts.keys() - settings.given))
+    return seconds
+
+
 def fit_to_minutes(job: Job) -> None:
     """Collective. Scales a new run's epochs. They are stored with its settings, so a resumed run is the same run."""
     settings, data, model = job.settings, job.data, job.model
@@ -83,15 +102,15 @@ def fit_to_minutes(job: Job) -> None:
         found = _step_seconds(job.context, model.export(model.budget))
         searching = step * (1 + _FORWARD * _COMPARED / (settings.arch_every or _TIMED))
         planned = settings.epochs * per_epoch * searching + settings.finetune_epochs * (per_epoch + validation) * found
-        if ESTIMATORS[settings.estimator].measures == "score":  # It scores as many networks in a run of any length.
+        if ESTIMATORS[settings.estimator].measures == "score":
             images = RECALIBRATION_IMAGES + min(FITNESS_IMAGES, len(data.arch))
-            scoring += settings.population * settings.generations * found * _FORWARD * images / settings.batch_size
+            scoring += _fit_selection(job, found * _FORWARD * images / settings.batch_size)
     else:
         planned = settings.epochs * (per_epoch + validation) * step
     factor = min(_MOST, max(_seconds_left(job) - scoring, step) / planned)
     lengths: dict[str, Any] = {
         name: float(f"{factor * epochs:.3g}") for name in LENGTHS if (epochs := getattr(settings, name))
     }
-    job.settings = replace(settings, **lengths, chosen=settings.chosen.union(lengths))
+    job.settings = replace(job.settings, **lengths, chosen=job.settings.chosen.union(lengths))
     epochs = job.settings.epochs + (job.settings.finetune_epochs or 0)
     job.console.say(f"To end within {settings.minutes:g} minutes, it trains for {epochs:.3g} epochs.")
