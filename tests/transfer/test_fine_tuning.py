@@ -16,6 +16,8 @@ from tests.elastic.test_families import VIT
 from tests.models.helpers import macs, predict, stir
 from tests.training.jobs import Jobs, before_step, rows, summary, train_here, weights
 from zoo.cli import main
+from zoo.factory import truncated
+from zoo.models.truncated import Truncation
 from zoo.runs.collapse import collapse_warning, export_collapse_warning
 
 SHORT = ["--batch-size", 12, "--workers", 0, "--device", "cpu"]
@@ -144,6 +146,39 @@ def test_an_explicit_size_is_obeyed_and_an_enlarged_image_is_used_whole(start, s
     capsys.readouterr()
     assert main(["evaluate", str(tmp_path), "--json", "--device", "cpu"]) == 0
     assert json.loads(capsys.readouterr().out)["top1"] == summary(tmp_path)["accuracy"]
+
+
+def test_a_truncated_result_trains_on_without_losing_its_head(sides, tmp_path):
+    torch.manual_seed(0)
+    saved = zoo.save_model(
+        truncated(stir(zoo.create_model("timm/resnet18", image_size=32)), Truncation(2, "4x4")), tmp_path
+    )
+    flags = [*SHORT, "--data", sides, "--epochs", 1, "--no-flip"]
+    assert train_here(*flags, "--model", saved, "--output", tmp_path / "first") == 0
+    worst = {}
+    for name, more in {"default": [], "full": ["--head-lr-scale", 1]}.items():
+        assert train_here(*flags, *more, "--model", tmp_path / "first" / "model", "--output", tmp_path / name) == 0
+        worst[name] = max(row["loss"] for row in rows(tmp_path / name))
+    assert worst["default"] < worst["full"] / 2
+
+
+def test_weights_from_a_run_bring_its_data(raced, tmp_path):
+    flags = [*SHORT, "--weights", raced[1] / "supernet", "--epochs", 0.2, "--finetune-epochs", 0.1]
+    assert train_here(*flags, "--target-macs", BUDGET, "--output", tmp_path) == 0
+    assert summary(tmp_path)["classes"] == summary(raced[1])["classes"]
+
+
+def test_a_model_that_cannot_be_truncated_or_pruned_is_resized_and_trains_as_long_as_asked(shapes, tmp_path):
+    saved = zoo.save_model(stir(zoo.create_model(name := "timm/hgnetv2_b0")), tmp_path / "weights")
+    flags = [*SHORT, "--model", name, "--weights", saved, "--data", shapes, "--output", tmp_path / "run"]
+    assert train_here(*flags, "--target-macs", 10, "--finetune-epochs", 0.2) == 0
+    assert summary(tmp_path / "run")["steps"] == 2 and summary(tmp_path / "run")["predicted_macs"] <= 10
+
+
+def test_a_flag_of_the_papers_estimator_gets_a_whole_search(start, shapes, tmp_path):
+    flags = [*SHORT, *start, "--data", shapes, "--target-macs", BUDGET, "--finetune-epochs", 0.1]
+    assert train_here(*flags, "--arch-lr", 0.01, "--output", tmp_path) == 0
+    assert config(tmp_path)["estimator"] == "full" and (tmp_path / "whole").is_dir()
 
 
 def test_the_better_of_several_backbones_wins(shapes, tmp_path):

@@ -8,6 +8,7 @@ import torch
 from zoo.exits import without_exits
 from zoo.factory import create_model
 from zoo.job.state import Job
+from zoo.models.truncated import is_truncated
 from zoo.settings import fill
 from zoo.supernets import Supernet
 from zoo.supernets.elastic import Elastic
@@ -30,6 +31,8 @@ def start_from_fitted_head(job: Job) -> None:
     model, context = without_exits(job.model), job.context
     if not Images.takes(job.data) or job.own.objective.loss:
         return
+    if is_truncated(model):  # Its head is so wide that one step at the full rate would undo it.
+        job.settings = fill(job.settings, head_lr_scale=HEAD_LR_SCALE)
     if not job.plan and list(model.pretrained_cfg.get("label_names") or ()) == list(job.data.classes):
         return
     sample = Sample(context, FOR_A_HEAD)
@@ -46,6 +49,7 @@ def start_from_fitted_head(job: Job) -> None:
     with model.router.replay(routes[0]) if routes else nullcontext():
         if isinstance(model, Supernet):
             sample.recalibrate(model)
-        if fit_head(model, sample):
+        # A head is fitted at one width, and has still to learn the others.
+        if fit_head(model, sample) and not hasattr(model, "scored_routes"):
             job.settings = fill(job.settings, head_lr_scale=HEAD_LR_SCALE)
     model.cpu().train()

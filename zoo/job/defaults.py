@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from zoo.errors import InputError
-from zoo.job.recipe import for_muon, with_muon
+from zoo.job.recipe import estimator_for, for_muon, with_muon
 from zoo.models.network import MBConvNetwork
-from zoo.models.truncated import truncation_of
+from zoo.models.truncated import is_truncated
 from zoo.searching import ESTIMATORS
 from zoo.searching.estimators.descent import default_lr
 from zoo.settings import Settings, fill
@@ -26,15 +26,9 @@ _ARCH_EVERY = 5  # As in the paper.
 _ENOUGH = 60  # Comparisons. A search that would get fewer compares more often.
 
 
-def _estimator(settings: Settings) -> str:
-    """The gates' gradient, where a flag that only it reads is given. Progressive shrinking needs one long phase."""
-    tuned = settings.latency_loss not in (None, "budget") or (settings.arch_lr, settings.latency_weight) != (None, None)
-    return settings.estimator or ("full" if tuned else "evolution" if settings.routes == "shrinking" else "compare")
-
-
 def shares_weights(settings: Settings) -> bool:
     """Whether the search trains the weights that are kept, as one that compares losses can. The paper's do not."""
-    return ESTIMATORS[_estimator(settings)].measures == "loss"
+    return ESTIMATORS[estimator_for(settings)].measures == "loss"
 
 
 def _adam_lr(settings: Settings, model: nn.Module, steps: int, trained: bool) -> float:
@@ -43,10 +37,8 @@ def _adam_lr(settings: Settings, model: nn.Module, steps: int, trained: bool) ->
         share = math.sqrt(min(1, settings.batch_size / _MBCONV_BATCH) * min(1, _MBCONV_STEPS / max(1, steps)))
         return max(_LR, _MBCONV_LR * share) if isinstance(model, MBConvNetwork) else _LR
     sizes = [weight.detach().float().square().mean().sqrt() for weight in model.parameters() if weight.ndim > 1]
-    published, factor = (
-        settings.pretrained or settings.weights,
-        _TRUNCATED if any(map(truncation_of, model.modules())) else 1,
-    )
+    published = settings.pretrained or settings.weights
+    factor = _TRUNCATED if published and is_truncated(model) else 1
     if not sizes or not any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
         return factor * _TRANSFORMER_LR if published else _LR / 10
     # Before BatchNorm a weight's scale means nothing, so only a step in proportion to it changes the function.
@@ -74,7 +66,7 @@ def with_defaults(settings: Settings, model: nn.Module, samples: int, trained: b
 
 
 def _for_search(settings: Settings, per_epoch: int, has_whole: bool) -> Settings:
-    settings = fill(settings, estimator=_estimator(settings), finetune_epochs=8.0)
+    settings = fill(settings, estimator=estimator_for(settings), finetune_epochs=8.0)
     settings = fill(settings, search_lr=settings.lr, finetune_lr=settings.lr)
     measures, steered = ESTIMATORS[settings.estimator].measures, settings.latency_loss in (None, "budget")
     if (settings.warmup_epochs or 0) > settings.epochs and (measures != "score" or has_whole):

@@ -171,7 +171,7 @@ def _store(job: Job, network: nn.Module, figures: Summary, found: dict[str, Any]
     for skipped in figures["skipped_file_names"][:1]:
         rosters.note_unreadable(folder, skipped)
     summary = figures | (_search_figures(job, network, found) if found else {}) | job.plan.get("summary", {})
-    summary |= source_figures(job.settings, job.data.classes) if found else {}
+    summary |= source_figures(job.settings, job.data.classes) if job.origin.trained else {}
     write_report(folder, summary)
     write_summary(folder, summary)
     return summary

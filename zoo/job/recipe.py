@@ -39,6 +39,12 @@ def for_muon(settings: Settings, steps: int, trained: bool) -> Settings:
     return fill(settings, lr=float(f"{lr:.2g}"), momentum=0.6, schedule="linear")
 
 
+def estimator_for(settings: Settings) -> str:
+    """The gates' gradient, where a flag that only it reads is given. Progressive shrinking needs one long phase."""
+    tuned = settings.latency_loss not in (None, "budget") or (settings.arch_lr, settings.latency_weight) != (None, None)
+    return settings.estimator or ("full" if tuned else "evolution" if settings.routes == "shrinking" else "compare")
+
+
 def planned_batch(settings: Settings, samples: int, ranks: int) -> int:
     """Few images gain from the noise of small batches. Many gain from large ones, as each step has its overhead."""
     size = min(2 ** min(8, max(6, round(math.log2(samples / _STEPS_PER_EPOCH)))), max(8, samples // 4))
@@ -54,14 +60,10 @@ def fine_tuning_lengths(settings: Settings, samples: int, macs: float, on_gpu: b
     work, least = _TUNING[on_gpu]
     epochs = float(min(_MOST_TUNING, max(least, round(work / (macs * samples)))))
     if not searches:
-        return {"epochs": epochs}
+        has_budget = settings.given & {"target_ms", "target_macs"}  # But no block to prune.
+        return {"epochs": settings.finetune_epochs if has_budget and settings.finetune_epochs is not None else epochs}
     wants_whole = "distill" in settings.given and settings.distill and not settings.teacher  # As its teacher.
-    if (
-        settings.warmup_epochs
-        or "epochs" in settings.given
-        or settings.estimator not in (None, "compare")
-        or wants_whole
-    ):
+    if settings.warmup_epochs or "epochs" in settings.given or estimator_for(settings) != "compare" or wants_whole:
         return {}
     finetune = round((1 - _SEARCH_SHARE) * epochs, 1) if settings.finetune_epochs is None else settings.finetune_epochs
     searched = round(max(finetune, 1) * _SEARCH_SHARE / (1 - _SEARCH_SHARE), 2)

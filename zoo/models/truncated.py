@@ -40,6 +40,8 @@ class Pooling(nn.Module):
     def as_map(self, x: Tensor) -> Tensor:
         if x.ndim == 4:
             return x.permute(0, 3, 1, 2) if self.channels_last else x
+        if x.ndim != 3:
+            raise ValueError("timm still pools this model's features once its head is removed")
         patches = x[:, self.prefix :].transpose(1, 2)
         side = int(math.sqrt(int(patches.shape[2])))
         return patches.unflatten(2, (side, side))
@@ -84,6 +86,11 @@ class PooledLinear(nn.Linear):
 
 def truncation_of(model: nn.Module) -> Truncation | None:
     return vars(model).get("zoo_truncation")
+
+
+def is_truncated(model: nn.Module) -> bool:
+    """Whether the model is, or wraps one that is."""
+    return any(map(truncation_of, model.modules()))
 
 
 def levels_of(model: Any) -> list[int]:

@@ -110,7 +110,8 @@ def requested(flags: Mapping[str, Any]) -> Settings:
     settings = _with_flags(without(settings, stale), flags)
     if isinstance(settings.space, str) and settings.space not in ("auto", *SPACES):
         settings = replace(settings, space=open_space(settings.space).to_dict())  # The run outlives the file.
-    if settings.data is None and (run := run_around(Path(settings.model).expanduser())):
+    runs = (run_around(Path(name).expanduser()) for name in (settings.weights, settings.model) if name)
+    if settings.data is None and (run := next(filter(None, runs), None)):
         earlier = open_config(run / CONFIG)
         inherited = {name: getattr(earlier, name) for name in _INHERITED - settings.given}
         inherited |= {"whole_images": True} if earlier.whole_images and "whole_images" not in settings.given else {}
