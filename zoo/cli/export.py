@@ -15,7 +15,7 @@ from zoo.settings import check, flag
 
 
 def run(args: argparse.Namespace) -> None:
-    flags = check({"data": args.data, "device": args.device, "skip_corrupt": args.skip_corrupt}, as_flags=True)
+    flags = check({name: getattr(args, name) for name in ("data", "device", "skip_corrupt", "runtime")}, as_flags=True)
     key, unit = ("target_ms", "ms") if args.target_ms else ("target_macs", "MMACs")
     targets = [check({key: value}, as_flags=True)[key] for value in getattr(args, key) or ()]
     suffixes = [ONNX] * args.onnx + [INT8] * args.int8 + [PROGRAM] * args.torch_export
@@ -28,12 +28,12 @@ def run(args: argparse.Namespace) -> None:
                 f"{flag(aim)} is for your own model with early exits, and {other} is not: give one of them"
             )
         aims = [check({aim: value}, as_flags=True)[aim] for value in getattr(args, aim)]
-        flags |= check({"runtime": args.runtime})
         export_exits(args.source, aims, aim == "exit_ms", suffixes, args.output, flags, args.force)
         return
-    if args.runtime:
-        raise InputError("--runtime is for --exit-loss and --exit-ms")
-    if (folder := local_path(args.source, args.pretrained)) and is_run(folder):
+    folder = local_path(args.source, args.pretrained)
+    if args.runtime and (not args.target_ms or (folder and is_run(folder))):
+        raise InputError("--runtime is for --exit-loss and --exit-ms, and for a supernet's --target-ms")
+    if folder and is_run(folder):
         if not is_finished(folder):
             with locked(folder):  # Says that it is still going, if it is.
                 Run.open(folder)

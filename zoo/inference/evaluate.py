@@ -56,7 +56,8 @@ class Selection:
 
     def new_to(self, saved: Saved, warn: Warn) -> "Selection":
         """Without the images whose bytes the model was trained on."""
-        place = saved.place or (packaged_folder(saved.name) if saved.name in PACKAGED else None)
+        own_name = saved.name.removeprefix("timm/")
+        place = saved.place or (packaged_folder(own_name) if own_name in PACKAGED else None)
         if not self.only_new or place is None:
             return self
         own = self.run is not None and self.run == saved.run  # Its own training images are left out already.

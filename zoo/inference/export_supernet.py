@@ -26,6 +26,7 @@ from zoo.supernets.pricing import NOISE, Timing, overrun, price_search, timed
 from zoo.training.scoring import RECALIBRATION_IMAGES, recalibrate
 from zoo.training.world import World
 from zoo.util.console import say, warn
+from zoo.util.files import writing
 
 _TRIMS = 3
 
@@ -75,25 +76,32 @@ def export_supernet(
     if name.lower().endswith(ONNX) or not is_supernet(source := resolve(place or name, Cache(None), pretrained)):
         hint = "; choose its size with --width" * (name in SLIMMABLE)
         raise InputError(f"budgets need the folder of a finished search, or a supernet, and {name} is none{hint}")
-    targets, world = sorted(set(map(float, targets))), one_process(flags.get("device", "auto"))
+    targets, world = sorted(set(map(float, targets))), one_process(flags.get("device", "cpu"))  # As its ONNX file.
     folders, supernet = _folders(name, targets, unit, output, force), create_model(place or name, pretrained).eval()
     if not pretrained and source.weights is None:
         raise InputError(f"{name} has random weights. A name's published ones come with --pretrained.")
-    if "data" not in flags and (INT8 in suffixes or not hasattr(supernet, "calibrate")):
+    calibrated = hasattr(supernet, "calibrate")  # It holds the statistics of all its networks.
+    if "data" not in flags and (INT8 in suffixes or not calibrated):
         needs = "--int8 calibrates" if INT8 in suffixes else f"a network of {name} gets its BatchNorm statistics"
         raise InputError(f"{needs} on images like those that it will see: give them with --data")
     if labels := pretrained and imagenet_labels(name, supernet.num_classes):
         supernet.pretrained_cfg.setdefault("label_names", labels)
-    images = select(None, flags, None, warn) if "data" in flags else None
+    images = select(None, flags, None, warn) if not calibrated else None
+    if calibrated and "data" in flags and INT8 not in suffixes:
+        warn(f"--data has no effect: {name} holds the BatchNorm statistics of all its networks")
     record = seen.recorded(source.weights) if isinstance(source.weights, Path) else None
 
-    price_search(supernet, macs=unit != "ms", device=world.device.type, say=say)
+    price_search(supernet, macs=unit != "ms", runtime=flags.get("runtime"), device=world.device.type, say=say)
     supernet.best_route(targets[0])  # Raises if nothing fits, before anything is written.
     for target, folder in zip(targets, folders, strict=True):
         route, timing = _fitting(supernet, target, world.device.type)
         network = supernet.subnet(route)
         if images:
             _recalibrate(network, images, world)
+        if "data" not in flags and (stale := folder / f"model{INT8}").exists():
+            with writing(stale):
+                stale.unlink()
+            warn(f"removed {stale}, which held the earlier network. --int8 and --data write a new one.")
         save_model(network, folder)
         if record is not None:
             seen.save(folder, [record])
