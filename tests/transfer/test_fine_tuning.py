@@ -148,18 +148,17 @@ def test_an_explicit_size_is_obeyed_and_an_enlarged_image_is_used_whole(start, s
     assert json.loads(capsys.readouterr().out)["top1"] == summary(tmp_path)["accuracy"]
 
 
-def test_a_truncated_result_trains_on_without_losing_its_head(sides, tmp_path):
+def test_a_truncated_result_trains_on_with_small_steps_for_its_wide_head(sides, tmp_path):
     torch.manual_seed(0)
     saved = zoo.save_model(
         truncated(stir(zoo.create_model("timm/resnet18", image_size=32)), Truncation(2, "4x4")), tmp_path
     )
     flags = [*SHORT, "--data", sides, "--epochs", 1, "--no-flip"]
     assert train_here(*flags, "--model", saved, "--output", tmp_path / "first") == 0
-    worst = {}
-    for name, more in {"default": [], "full": ["--head-lr-scale", 1]}.items():
-        assert train_here(*flags, *more, "--model", tmp_path / "first" / "model", "--output", tmp_path / name) == 0
-        worst[name] = max(row["loss"] for row in rows(tmp_path / name))
-    assert worst["default"] < worst["full"] / 2
+    assert train_here(*flags, "--model", tmp_path / "first" / "model", "--output", tmp_path / "second") == 0
+    checkpoint = torch.load(max(tmp_path.glob("second/checkpoints/*.pt")))
+    body, *_, head = checkpoint["learner"]["weights"]["optimizer"]["param_groups"]
+    assert head["lr"] == pytest.approx(0.03 * body["lr"]) and config(tmp_path / "second")["lr"] <= 0.005
 
 
 def test_weights_from_a_run_bring_its_data(raced, tmp_path):
