@@ -32,20 +32,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.folders import subset
+
 METHODS = ("zoo", "by-hand", "torch-pruning")
 BATCH = 64
 Result = tuple[float, float, float, str]  # Test accuracy, MMACs, CPU seconds, and the network in words.
-
-
-def subset(source: Path, per_class: int, folder: Path) -> Path:
-    """Links to the first training images of each class, and to the whole test split."""
-    if not folder.exists():
-        for images in (source / "train").iterdir():
-            (folder / "train" / images.name).mkdir(parents=True)
-            for image in sorted(images.iterdir())[:per_class]:
-                (folder / "train" / images.name / image.name).symlink_to(image.resolve())
-        (folder / "test").symlink_to((source / "test").resolve())
-    return folder
 
 
 def mmacs(model: nn.Module, shape: tuple[int, ...]) -> float:

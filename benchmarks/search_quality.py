@@ -27,21 +27,12 @@ import torch
 
 import zoo
 from benchmarks import by_hand, generated
+from benchmarks.folders import subset
 from zoo.costs import Setup, measure_modules
 from zoo.data import eval_batches, load_data, to_device
 
 KINDS = ("adamw", "search", "recipe", "outline")
 RIVALS = ("24p 48p 96p max", "16p 32p 64p flat", "16p 32 32p 64 64p avg")
-
-
-def subset(source, per_class, folder):
-    """Links to the first training images of each class, and to the whole test split."""
-    for images in (source / "train").iterdir():
-        (folder / "train" / images.name).mkdir(parents=True)
-        for image in sorted(images.iterdir())[:per_class]:
-            (folder / "train" / images.name / image.name).symlink_to(image.resolve())
-    (folder / "test").symlink_to((source / "test").resolve())
-    return folder
 
 
 def tensors(data, *splits):

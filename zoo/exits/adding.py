@@ -17,8 +17,9 @@ from zoo.exits.taps import run_visiting
 from zoo.extraction.copying import unwrapped
 from zoo.extraction.fixing import has_subnets
 from zoo.models.from_torchvision import add_timm_attributes
+from zoo.models.input_size import input_size_of
 from zoo.models.published import per_channel
-from zoo.util.checks import MAX_IMAGE_SIZE, check_int, one_line, short_repr, some
+from zoo.util.checks import check_int, one_line, short_repr, some
 
 THRESHOLD = 0.9
 _NECK_SHARE, _ALL_NECKS = 0.04, 0.12  # Of the model's MACs.
@@ -37,19 +38,6 @@ def _check_kind(model: nn.Module) -> None:
         raise InputError(f"this {name} has side classifiers of its own; build it with aux_logits=False")
     if next(model.parameters(), None) is None:
         raise InputError(f"this {name} has no weights")
-
-
-def _input_size(model: nn.Module, image_size: Any) -> tuple[int, int, int]:
-    """timm's `pretrained_cfg` does not follow the `img_size` and `in_chans` that a model was built with."""
-    recorded = getattr(model, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
-    sizes = [getattr(module, "img_size", None) or getattr(module, "image_size", None) for module in model.modules()]
-    sides = next(filter(None, sizes), recorded[1:]) if image_size is None else image_size
-    sides = sides if isinstance(sides, list | tuple) else (sides, sides)
-    if len(sides) != 2:
-        raise InputError(f"image_size must be a side or (height, width), not {short_repr(image_size)}")
-    height, width = (check_int("image_size", side, 1, MAX_IMAGE_SIZE) for side in sides)
-    first = next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), recorded[0])
-    return getattr(model, "in_chans", first), height, width
 
 
 def _survey(model: nn.Module, input_size: tuple[int, int, int]) -> Cuts:
@@ -154,7 +142,7 @@ def add_early_exits(
     """
     _check_kind(model)
     count = None if isinstance(exits, list | tuple) else check_int("exits", exits, 1, MAX_EXITS)
-    found = _survey(model, input_size := _input_size(model, image_size))
+    found = _survey(model, input_size := input_size_of(model, image_size))
     cuts = _spread(found, count) if count else _named(found, exits)  # type: ignore[arg-type]
     macs, last = found.macs * min(_NECK_SHARE, _ALL_NECKS / len(cuts)), getattr(model, "output_fmt", None) == "NHWC"
     designs = [design_for(cut, input_size, macs, last) for cut in cuts]

@@ -18,12 +18,13 @@ from zoo.errors import InputError
 from zoo.extraction.copying import copy_of
 from zoo.extraction.fixing import fix_gates
 from zoo.models.from_torchvision import add_timm_attributes
+from zoo.models.input_size import input_size_of
 from zoo.models.published import per_channel
 from zoo.supernets.base import Output, Supernet
 from zoo.supernets.elastic.axes import axes_of, sort_channels
 from zoo.supernets.elastic.blocks import ElasticBlock, candidate_widths
 from zoo.supernets.elastic.rules import elastic_rule
-from zoo.util.checks import MAX_IMAGE_SIZE, check_int, check_number, one_line, short_repr
+from zoo.util.checks import check_number, one_line, short_repr
 
 WIDTHS = (0.25, 0.5, 0.75, 1.0)
 MAX_CANDIDATES = 64
@@ -133,18 +134,6 @@ def _check_classifier(model: nn.Module, input_size: tuple[int, int, int]) -> Non
     model.train(training)
 
 
-def _input_size(model: Any, image_size: Any) -> tuple[int, int, int]:
-    recorded = getattr(model, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
-    built_for = getattr(getattr(model, "patch_embed", None), "img_size", None) or getattr(model, "image_size", None)
-    sides = (built_for or recorded[1:]) if image_size is None else image_size
-    sides = sides if isinstance(sides, list | tuple) else (sides, sides)
-    if len(sides) != 2:
-        raise InputError(f"image_size must be a side or (height, width), not {short_repr(image_size)}")
-    height, width = (check_int("image_size", side, 1, MAX_IMAGE_SIZE) for side in sides)
-    first = next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), recorded[0])
-    return getattr(model, "in_chans", first), height, width
-
-
 def _shares(widths: Any) -> list[float]:
     if not isinstance(widths, list | tuple) or not 0 < len(widths) < MAX_CANDIDATES - 1:
         raise InputError(f"widths must list 1 to {MAX_CANDIDATES - 2} shares of a block, not {short_repr(widths)}")
@@ -201,7 +190,7 @@ def make_elastic(
             "make_elastic takes a model that has no gates, and this one has: create it without a drop_rate, "
             "as timm/resnet18 and not sd_resnet18"
         )
-    shares, input_size = _shares(widths), _input_size(model, image_size)
+    shares, input_size = _shares(widths), input_size_of(model, image_size)
     own: Any = copy_of(model)
     if not hasattr(own, "pretrained_cfg"):
         add_timm_attributes(own)
