@@ -18,4 +18,4 @@ FASHION = {
 SAVED_AS = {"scaled_resnet": Entry("zoo.models.resnet:ResNet")}  # What their saved configs may name.
 
 # The names with a saved folder in zoo/pretrained/packaged, and their top-1 accuracy on Fashion-MNIST's test images.
-PACKAGED = {"proxyless_fashion_supernet": 92.22, "slim_fashion": 92.23}
+PACKAGED = {"proxyless_fashion": 93.76, "proxyless_fashion_supernet": 92.22, "slim_fashion": 92.23}
