@@ -33,3 +33,12 @@ def test_features_that_say_nothing_give_a_head_at_chance(features):
     fit = ridge.Ridge(features, labels := torch.arange(30) % 3, 3)
     assert fit.weight.isfinite().all()
     assert F.cross_entropy(fit.logits, labels) == pytest.approx(1.0986, abs=0.05)
+
+
+@pytest.mark.parametrize(("images", "width", "live"), [(600, 512, 112), (600, 128, 28), (300, 512, 40)])
+def test_a_few_live_features_among_many_dead_ones_are_fitted(images, width, live):
+    for seed in range(6):
+        torch.manual_seed(seed)
+        features, labels = torch.zeros(images, width), torch.arange(images) % 2
+        features[:, torch.randperm(width)[:live]] = torch.randn(images, live) + labels[:, None]
+        assert (ridge.Ridge(features, labels, 2).logits.argmax(1) == labels).float().mean() > 0.95

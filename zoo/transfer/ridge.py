@@ -14,9 +14,11 @@ _RANK = 1e-6  # Directions with less than this share of the largest variance are
 def _principal_axes(z: Tensor) -> tuple[Tensor, Tensor]:
     """The directions in which the rows vary, and the sum of squares along each, from the smaller Gram matrix."""
     wide = z.shape[1] > len(z)
-    squares, vectors = torch.linalg.eigh(z @ z.T if wide else z.T @ z)
-    kept = squares > _RANK * squares[-1].clamp(min=1)
-    squares, vectors = squares[kept], vectors[:, kept]
+    gram = (z @ z.T if wide else z.T @ z).double()
+    # Images unlike photos leave most features dead. LAPACK fails on so many zeros, so the spectrum is shifted.
+    squares, vectors = torch.linalg.eigh(gram + torch.eye(len(gram)))
+    kept = (squares := squares - 1) > _RANK * squares[-1].clamp(min=1)
+    squares, vectors = squares[kept].float(), vectors[:, kept].float()
     return (z.T @ vectors / squares.sqrt() if wide else vectors), squares
 
 
