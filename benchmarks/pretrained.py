@@ -7,7 +7,8 @@ by-hand        The first stages, under a 2x2 average pool and a ridge head, fine
                is tried at the largest size that fits, and the best on the test images is reported. With no budget, the
                whole model at twice the images' size.
 torch-pruning  The whole model at the least multiple of 32 px that is over the budget, with every layer pruned to fit by
-               Torch-Pruning's group magnitudes. Then the same head and fine-tuning. Needs `pip install torch-pruning`.
+               Torch-Pruning's group magnitudes. Then new BatchNorm statistics, and the same head and fine-tuning.
+               Needs `pip install torch-pruning`.
 
 FOLDER has train/ and test/, each with a folder for each class. The rivals use no code of the zoo's, and their times
 leave out imports and scoring. Flags that are not listed here go to `zoo train`.
@@ -159,6 +160,9 @@ class Rivals:
             tp.pruner.BasePruner(body.backbone, example, importance, pruning_ratio=percent / 100).step()
             if self.cost(body) <= budget:
                 break
+        images = self.splits["train"][0]
+        images = images[torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))]
+        torch.optim.swa_utils.update_bn(images.split(BATCH), body)  # The head is fitted on what training will see.
         return self.fine_tuned(body, f"{percent}% of the channels pruned, {side} px", seed)
 
 
