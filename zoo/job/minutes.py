@@ -76,7 +76,8 @@ def affordable_images(job: Job, context: Context, model: nn.Module) -> float:
 def _fit_selection(job: Job, each: float) -> float:
     """Collective. Scores fewer networks, which take `each` seconds, to leave time to train. Returns their seconds."""
     settings, left = job.settings, _seconds_left(job)
-    counts = {"generations": settings.generations, "population": settings.population}
+    assert settings.minutes is not None
+    counts: dict[str, Any] = {"generations": settings.generations, "population": settings.population}
     for name, other, least in (("generations", "population", 2), ("population", "generations", 4)):
         if name not in settings.given:
             counts[name] = min(counts[name], max(least, int(_SELECTION * left / each / counts[other])))
