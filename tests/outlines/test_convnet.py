@@ -79,7 +79,8 @@ def test_a_supernet_and_its_network_open_again_and_the_network_exports(layout, t
 
 
 def test_a_timed_table_rises_with_the_networks_size():
-    supernet = zoo.create_model("convnet_supernet", layout="c16p c32 max", **SHAPE)
+    # It has a block to drop: a narrower one need not be faster, as ONNX Runtime pads channels to multiples of 16.
+    supernet = zoo.create_model("convnet_supernet", layout="c16p c64 c64r max", **SHAPE)
     supernet.price(Setup(runtime="onnxruntime"), seconds=0.1)
     least, most = supernet.cost_table.range()
     assert 0 < least < supernet.cost_table(supernet.shortlist()[0]) < most
