@@ -19,8 +19,7 @@ from zoo.errors import InputError
 from zoo.inference.classes import match
 from zoo.inference.exits import Tally
 from zoo.inference.saved import Saved, context_for, warn_of_misfits
-from zoo.models.own_names import PACKAGED
-from zoo.pretrained.catalog import packaged_folder
+from zoo.pretrained.catalog import packaged_weights
 from zoo.runs import rosters, seen
 from zoo.runs.accuracy import Confusion, by_class, interval, majority_warning
 from zoo.runs.checkpoints import data_identity
@@ -56,8 +55,7 @@ class Selection:
 
     def new_to(self, saved: Saved, warn: Warn) -> "Selection":
         """Without the images whose bytes the model was trained on."""
-        own_name = saved.name.removeprefix("timm/")
-        place = saved.place or (packaged_folder(own_name) if own_name in PACKAGED else None)
+        place = saved.place or packaged_weights(saved.name)
         if not self.only_new or place is None:
             return self
         own = self.run is not None and self.run == saved.run  # Its own training images are left out already.

@@ -93,6 +93,11 @@ def packaged_folder(name: str) -> Path:
     return Path(__file__).with_name("packaged") / name
 
 
+def packaged_weights(name: str) -> Path | None:
+    """The folder that `--pretrained` opens for a name, if it is in the package. timm knows our names too."""
+    return packaged_folder(own) if (own := name.removeprefix("timm/")) in PACKAGED else None
+
+
 def own_cfg(name: str) -> dict[str, Any]:
     """What a registered name adds to the `pretrained_cfg` that its builder gives."""
     return (PUBLISHED[name].cfg() if name in PUBLISHED else {}) | REGISTRY[name].cfg

@@ -19,7 +19,7 @@ from zoo.data.identity import content_digest
 from zoo.data.load import open_divided
 from zoo.errors import InputError, naming
 from zoo.models.own_names import PACKAGED
-from zoo.pretrained.catalog import packaged_folder
+from zoo.pretrained.catalog import packaged_folder, packaged_weights
 from zoo.pretrained.config import CONFIG_NAME
 from zoo.pretrained.sources import read_config
 from zoo.registry import REGISTRY
@@ -110,8 +110,8 @@ def of_weights(place: Path, data: str | None, warn: Warn) -> np.ndarray | None:
 
 def _start_of(settings: Settings, model: str) -> Path | None:
     """Where on this disk the weights lie that one of a run's models starts from."""
-    if settings.pretrained and not settings.weights and (own := model.removeprefix("timm/")) in PACKAGED:
-        return packaged_folder(own)
+    if settings.pretrained and not settings.weights and (packaged := packaged_weights(model)):
+        return packaged
     name = settings.weights or (None if settings.scratch or model in REGISTRY else model)
     path = os.path.expanduser((name or "").removeprefix("local-dir:"))
     return Path(path) if os.path.exists(path) else None
