@@ -217,7 +217,7 @@ class Scout:
         why = f" Chosen by the {summary['decided_by']}." * (len(self._candidates) > 1)
         if job.origin.prunes and not merits:
             job.console.say(
-                "It has no blocks that can be pruned, so no search follows, and the search's flags do nothing."
+                "It has no blocks that can be pruned, so no search follows. Of its flags, --finetune-epochs counts."
             )
         job.console.say(f"Outline: {entrant.name}, {shown(entrant.cost, unit):.4g} {SHOWN[unit][0]}.{why}")
         tell_of_data(job, None, safe.get("flip"), safe.get("turn"))
