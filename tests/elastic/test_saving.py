@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -94,9 +95,8 @@ def test_a_damaged_config_is_refused_by_its_field(tmp_path, folder, field, value
 
 
 def test_an_export_with_fewer_heads_and_a_dropped_block_is_written_as_onnx(tmp_path):
-    runtime = pytest.importorskip("onnxruntime")
     network = elastic(trained("tv_vit").float()).subnet([2, 0])
-    session = runtime.InferenceSession(write_onnx(network, (3, 32, 32), tmp_path / "model.onnx"))
+    session = onnxruntime.InferenceSession(write_onnx(network, (3, 32, 32), tmp_path / "model.onnx"))
     torch.testing.assert_close(torch.tensor(session.run(None, {"input": X.numpy()})[0]), predict(network, X))
 
 

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -63,7 +64,6 @@ def test_a_copy_takes_the_replayed_route_until_its_block_ends_and_a_pickle_never
 
 
 def test_an_onnx_file_holds_the_replayed_route(tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
     model = make(nets.CHOICE).eval()
     default = model(X)
     with model.router.replay(model.router.likeliest() | {"1.inner": 1}):

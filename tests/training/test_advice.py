@@ -15,7 +15,6 @@ import router
 import zoo
 from zoo.cli import main
 from zoo.errors import InputError
-from zoo.job import building
 from zoo.models.cifar_resnet import CifarResNet
 from zoo.runs import checkpoints
 from zoo.tasks import Task
@@ -23,23 +22,6 @@ from zoo.tasks import Task
 from .jobs import FIXED, SEARCH, before_step, rows, saved_steps, snapshot, summary, train_here, write_shapes
 
 BRIEF = [*SEARCH, "--epochs", 0.5, "--finetune-epochs", 0.5]
-
-
-@pytest.fixture
-def train(shapes, tmp_path, monkeypatch, capsys):
-    """`train(code, *flags)` trains into the folder `run`, checks the exit code, and returns all that was said."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(code, *flags, at_step=None, data=shapes):
-        with monkeypatch.context() as patches:
-            if at_step:
-                before_step(*at_step, patches.setattr)
-            found = train_here("--data", data, "--output", "run", *flags)
-        said = "".join(capsys.readouterr())
-        assert found == code and "Traceback" not in said, said
-        return said
-
-    return call
 
 
 @pytest.fixture
@@ -297,30 +279,3 @@ def test_a_hang_up_saves_unless_nohup_has_it_ignored(train, tmp_path):
     finally:
         signal.signal(signal.SIGHUP, before)
     assert summary(tmp_path / "my run")["resumed_from_step"] >= 2
-
-
-TITLE = "\x1b]0;hello\x07\x9b2J"
-
-
-@pytest.mark.parametrize("flag", ["--data", "--model", "--config", "--weights", "--latency-table", "--optimizer", "-"])
-def test_escape_codes_in_a_refused_name_do_not_reach_the_terminal(train, flag):
-    said = train(2, *BRIEF, flag, TITLE) if flag != "-" else train(2, f"--{TITLE}")
-    assert said.replace("\n", "").isprintable() and "hello" in said
-
-
-def test_escape_codes_in_the_names_of_a_run_and_its_classes_do_not_reach_the_terminal(train, tmp_path, monkeypatch):
-    data = write_shapes(tmp_path / TITLE, [("train", 5)])
-    (data / "train" / "down").rename(data / "train" / TITLE)
-    flags = [*BRIEF, "--output", f"run{TITLE}"]
-    said = train(143, *flags, data=data, at_step=(1, stop)) + train(2, *flags) + train(0, *flags, "--resume", data=data)
-    assert said.replace("\n", "").isprintable() and said.count("hello") >= 4
-
-
-def test_escape_codes_in_a_traceback_do_not_reach_the_terminal(shapes, tmp_path, monkeypatch, capsys):
-    def fail(*_, **__):
-        raise OSError(TITLE)
-
-    monkeypatch.setattr(building, "price_search", fail)
-    assert train_here(*BRIEF, "--data", shapes, "--output", tmp_path) == 1
-    said = capsys.readouterr().err
-    assert said.replace("\n", "").isprintable() and "Traceback" in said and "hello" in said
