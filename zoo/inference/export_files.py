@@ -19,7 +19,7 @@ from zoo.runs.folder import SUMMARY, locked
 from zoo.runs.summary import Run
 from zoo.util.console import say, warn
 from zoo.util.download import file_hash
-from zoo.util.files import atomic_write, check_writable, writing
+from zoo.util.files import atomic_write, check_writable, remove
 
 ONNX, INT8, PROGRAM = SUFFIXES = ".onnx", ".int8.onnx", ".pt2"
 
@@ -102,7 +102,6 @@ def refresh_files(
         elif suffix in suffixes:
             say(f"Kept {path}")
     if new_weights and INT8 in paths:  # The new one may be refused.
-        with writing(paths[INT8]):
-            paths[INT8].unlink(missing_ok=True)
+        remove(paths[INT8])
     if paths:
         write_files(open_model(str(folder), False), paths, flags, force)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from zoo.costs import Route
 from zoo.costs.budget import shown
 from zoo.data.dataset import generator
 from zoo.errors import InputError
@@ -22,13 +23,11 @@ from zoo.pretrained.sources import resolve
 from zoo.runs import seen
 from zoo.save import save_model
 from zoo.supernets import Supernet
-from zoo.supernets.pricing import NOISE, Timing, overrun, price_search, timed
+from zoo.supernets.pricing import Timing, overrun, price_search, timed, trimmed
 from zoo.training.scoring import RECALIBRATION_IMAGES, recalibrate
 from zoo.training.world import World
 from zoo.util.console import say, warn
-from zoo.util.files import writing
-
-_TRIMS = 3
+from zoo.util.files import remove
 
 
 def _folders(name: str, targets: Sequence[float], unit: str, output: str | None, force: bool) -> list[Path]:
@@ -41,17 +40,19 @@ def _folders(name: str, targets: Sequence[float], unit: str, output: str | None,
     return folders
 
 
-def _fitting(supernet: Supernet, target: float, device: str) -> tuple[dict[str, int], Timing]:
-    """The best route within the budget. A table only predicts, so while that route is too slow a cheaper is taken."""
-    table, route = supernet.cost_table, supernet.best_route(target)
-    for trims_left in reversed(range(_TRIMS + 1)):
-        timing, cheaper = timed(supernet, supernet.subnet(route), device), route
-        if trims_left and timing.checks_budget and timing.ms > target:
-            cheaper = supernet.best_route(max(table.range()[0], table(route) * (1 - NOISE / 2) * target / timing.ms))
-        if cheaper == route:
-            break
-        route = cheaper
-    return route, timing
+def _fitting(supernet: Supernet, target: float, device: str) -> tuple[Route, Timing]:
+    """The best route that is measured to be within the budget, if this machine can check that."""
+    timings: dict[str, Timing] = {}
+
+    def timing(route: Route) -> Timing:
+        if (key := str(route)) not in timings:
+            timings[key] = timed(supernet, supernet.subnet(route), device)
+        return timings[key]
+
+    route: Route = supernet.best_route(target)
+    if timing(route).checks_budget:
+        route = trimmed(supernet, route, target, lambda each: timing(each).ms, say)
+    return route, timing(route)
 
 
 def _recalibrate(network: nn.Module, images: Selection, world: World) -> None:
@@ -98,9 +99,7 @@ def export_supernet(
         network = supernet.subnet(route)
         if images:
             _recalibrate(network, images, world)
-        if "data" not in flags and (stale := folder / f"model{INT8}").exists():
-            with writing(stale):
-                stale.unlink()
+        if "data" not in flags and remove(stale := folder / f"model{INT8}"):
             warn(f"removed {stale}, which held the earlier network. --int8 and --data write a new one.")
         save_model(network, folder)
         if record is not None:

@@ -31,7 +31,7 @@ from zoo.training.phase import Phase
 from zoo.training.scoring import score
 from zoo.util.console import Console
 from zoo.util.download import file_hash
-from zoo.util.files import atomic_write, writing
+from zoo.util.files import atomic_write, remove
 
 ONNX = "model.onnx"
 _FEW_UPDATES = 40  # With fewer, noise decides most choices.
@@ -160,9 +160,7 @@ def _store(job: Job, network: nn.Module, figures: Summary, found: dict[str, Any]
     stale = ["model.int8.onnx", "model.pt2", *[ONNX] * (not job.origin.searches)]
     stale += [path.name for suffix in ("onnx", "pt2") for path in folder.glob(f"{MODEL}/model-w[0-9]*.{suffix}")]
     for path in (folder / MODEL / name for name in stale):
-        if path.exists():
-            with writing(path):
-                path.unlink()
+        if remove(path):
             job.console.warn(f"removed {path}, which held the earlier weights. zoo export writes it again.")
     save_trained(job.context, network, folder / MODEL)
     job.context.task.save_seen(folder / MODEL, seen)
@@ -179,8 +177,7 @@ def _store(job: Job, network: nn.Module, figures: Summary, found: dict[str, Any]
 
 def _write_onnx(job: Job, network: nn.Module, path: Path) -> str | None:
     """Returns the file's hash. A search's result is for deployment, but one that ONNX cannot hold is still a result."""
-    with writing(path):
-        path.unlink(missing_ok=True)
+    remove(path)
     if isinstance(inputs := job.context.task.example()[0], Tensor) and inputs.ndim == 4:
         try:
             content = to_onnx(network, inputs.shape[1:])

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from zoo.costs import Route
 from zoo.costs.budget import shown
 from zoo.errors import InputError
 from zoo.exits import EarlyExits
@@ -141,7 +142,7 @@ def _keep_search(job: Job, found: Found, searcher: Searcher) -> None:
     job.world.on_rank0(lambda: save_trained(job.context, supernet, job.folder / SUPERNET))
 
 
-def _warn_of_collapse(job: Job, supernet: Supernet, route: dict[str, int]) -> None:
+def _warn_of_collapse(job: Job, supernet: Supernet, route: Route) -> None:
     empty = {
         name: [all(isinstance(part, nn.Identity) for part in parts) and bool(parts) for parts in gate.branches()]
         for name, gate in supernet.gates().items()

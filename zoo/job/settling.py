@@ -1,18 +1,13 @@
 """Settles the route that a search keeps: the best of its shortlist, trimmed until its measured latency fits."""
 
-from contextlib import suppress
 from dataclasses import replace
 
-from zoo.costs import Budget
-from zoo.errors import InputError
+from zoo.costs import Route
 from zoo.job.state import Job
-from zoo.supernets import Supernet
-from zoo.supernets.pricing import NOISE, checks_budget, steady_ms
+from zoo.supernets.pricing import checks_budget, steady_ms, trimmed
 from zoo.training.scoring import recalibrate, recalibration_batches, score
 
-Route = dict[str, int]
 _RECALIBRATION_IMAGES, _HELD_OUT = 512, 4096
-_TRIMS = 4
 
 
 def settle_route(job: Job) -> tuple[Route, str | None]:
@@ -23,7 +18,7 @@ def settle_route(job: Job) -> tuple[Route, str | None]:
     route = min([*others, found], key=lambda route: _loss(job, route)) if others else found
     # A table from a file may be meant for other conditions, and a run that is given one does the same every time.
     trims = job.settings.latency_table is None and checks_budget(supernet, job.world.device.type)
-    kept = job.world.broadcast_from_rank0(lambda: _trimmed(job, supernet, route) if trims else route)
+    kept = job.world.broadcast_from_rank0(lambda: _trimmed(job, route) if trims else route)
     return kept, "budget" if kept != route else "shortlist" if route != found else None
 
 
@@ -37,21 +32,11 @@ def _loss(job: Job, route: Route) -> float:
     return score(context, network, replace(held_out, indices=spread)).loss
 
 
-def _trimmed(job: Job, supernet: Supernet, route: Route) -> Route:
-    """A table only predicts. While the network itself is too slow, takes the best that is predicted so much faster."""
-    assert supernet.budget is not None
-    table, budget = supernet.cost_table, supernet.budget.amount
-    for _ in range(_TRIMS):
+def _trimmed(job: Job, route: Route) -> Route:
+    supernet, budget = job.model, job.model.budget.amount
+
+    def ms_of(route: Route) -> float:
         # A shortlisted network was itself timed when the budget was spent on it.
-        if route in supernet.shortlist() or (ms := steady_ms(supernet, route, job.world.device.type)) <= budget:
-            break
-        cheaper = route
-        with suppress(InputError):  # Frozen choices may allow nothing cheaper.
-            cheaper = supernet.best_route(
-                Budget(max(table.range()[0], table(route) * (1 - NOISE / 2) * budget / ms), "ms")
-            )
-        if cheaper == route:
-            break
-        job.console.say(f"The network found takes {ms:.4g} ms, over its budget of {budget:g}, so it is trimmed.")
-        route = cheaper
-    return route
+        return budget if route in supernet.shortlist() else steady_ms(supernet, route, job.world.device.type)
+
+    return trimmed(supernet, route, budget, ms_of, job.console.say)

@@ -3,12 +3,13 @@
 import random
 import statistics
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from zoo.costs import Route, Setup, measure_modules
+from zoo.costs import Budget, Route, Setup, measure_modules
 from zoo.costs.setups import batch_for, hardware
 from zoo.costs.tape import as_positional
 from zoo.errors import InputError
@@ -18,6 +19,7 @@ from zoo.util.console import warn
 
 NOISE = 0.05  # Of a measured time.
 _REFERENCES = 3
+_TRIMS = 4
 _CHECK, _FOR_REFERENCE = 1.0, 0.2  # Seconds of timing, where a budget depends on the result and where none does.
 
 
@@ -106,6 +108,24 @@ def steady_ms(supernet: Supernet, route: Route, device: str) -> float:
     pieces = [as_positional(supernet.subnet(each), *example) for each in (route, *references)]
     ms, *others = measure_modules(pieces, setup, seconds=_CHECK)
     return ms * statistics.median(table(each) / taken for each, taken in zip(references, others, strict=True))
+
+
+def trimmed(
+    supernet: Supernet, route: Route, budget: float, ms_of: Callable[[Route], float], say: Callable[[str], None]
+) -> Route:
+    """A route within `budget` ms. While one is too slow, the next is the best that is predicted so much faster."""
+    table = supernet.cost_table
+    for _ in range(_TRIMS):
+        if (ms := ms_of(route)) <= budget:
+            break
+        cheaper, aim = route, table(route) * (1 - NOISE / 2) * budget / ms
+        with suppress(InputError):  # Frozen choices may allow nothing cheaper.
+            cheaper = supernet.best_route(Budget(max(table.range()[0], aim), "ms"))
+        if cheaper == route:
+            break
+        say(f"The network found takes {ms:.4g} ms, over its budget of {budget:g}, so it is trimmed.")
+        route = cheaper
+    return route
 
 
 def overrun(measured: float, predicted: float, budget: float) -> str | None:

@@ -22,6 +22,14 @@ def writing(path: Path) -> Iterator[None]:
         raise InputError(f"cannot write {path}: {reason}") from error
 
 
+def remove(path: Path) -> bool:
+    """Deletes a file, and says whether there was one."""
+    with writing(path), suppress(FileNotFoundError):
+        path.unlink()
+        return True
+    return False
+
+
 def check_writable(path: Path) -> None:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -36,16 +44,16 @@ def draft_in(folder: Path, name: str = "") -> Iterator[Path]:
     """
     draft = folder / f".{name or uuid.uuid4().hex}.partial"
 
-    def remove() -> None:
+    def clear() -> None:
         with suppress(OSError):
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
     folder.mkdir(parents=True, exist_ok=True)
-    remove()
+    clear()
     try:
         yield draft
     finally:
-        remove()
+        clear()
 
 
 def _sync(path: Path) -> None:
