@@ -182,6 +182,18 @@ def test_a_network_is_trimmed_if_it_is_slower_than_predicted_and_not_if_the_mach
     assert 1 < found["predicted_ms"] * network <= 1.2
 
 
+def test_a_runs_time_includes_its_planning(shapes, tmp_path, monkeypatch):
+    from zoo.job import run
+
+    def an_hour_long(job, plan=run.make_plan):
+        plan(job)
+        job.began -= 3600
+
+    monkeypatch.setattr(run, "make_plan", an_hour_long)
+    found = zoo.search(data=shapes, target_macs=0.05, output=tmp_path, quiet=True, **SHORT | {"finetune_epochs": 0})
+    assert 3600 < found.summary["seconds"] < 3900
+
+
 def test_minutes_set_the_length_once_and_the_run_keeps_it(shapes, tmp_path, monkeypatch):
     from zoo.job import minutes
 

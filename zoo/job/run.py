@@ -60,7 +60,7 @@ def _start(job: Job, phases: list[Phase], stack: ExitStack) -> Loop:
         "cost_unit": getattr(job.model, "cost_unit", None),
     }
     loop = stack.enter_context(
-        closing(Loop(job.context, job.console, job.folder, constants, job.saved, job.own.callbacks))
+        closing(Loop(job.context, job.console, job.folder, constants, job.saved, job.began, job.own.callbacks))
     )
     stack.enter_context(_advising_on_memory(job, loop))
     stack.enter_context(loop.saying_how_to_resume())

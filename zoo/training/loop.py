@@ -60,13 +60,14 @@ class Loop:
         folder: Path,
         constants: dict[str, Any],
         saved: dict[str, Any] | None,
+        began: float,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        """`constants` go into every checkpoint. `saved` is the one to continue from."""
+        """`constants` go into every checkpoint. `saved` is the one to continue from. The job `began` earlier."""
         self._context, self._world, self._console, self._folder = context, context.world, console, folder
         self._constants, self._callbacks = constants, callbacks
         self.progress = Progress(**saved["progress"]) if saved else Progress()
-        self._began = time.monotonic() - self.progress.seconds
+        self._began = began - self.progress.seconds
         self._saved_at: tuple[int, int] | None = self._position() if saved else None
         self._rows: list[Row] = []
         self._metrics: Any = None
