@@ -1,7 +1,9 @@
 """A truncated model computes its first stages, and saves, opens and exports like any other."""
 
+import copy
 import json
 import math
+import pickle
 import shutil
 from pathlib import Path
 
@@ -45,6 +47,21 @@ def test_a_truncated_model_is_its_first_stages_in_pytorch_in_its_folder_and_in_o
     assert torch.equal(predict(zoo.create_model(zoo.save_model(model, tmp_path)), X), predict(model, X))
     (found,) = onnxruntime.InferenceSession(onnx_bytes(model, [X])).run(None, {"input": X.numpy()})
     torch.testing.assert_close(torch.tensor(found), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_reset_classifier_keeps_the_pooling_and_changes_only_that_copy(name, tmp_path):
+    model = stir(truncated(whole(name), CASES[name][2]))
+    logits, head = predict(model, X), model.get_classifier()
+    (twin := pickle.loads(pickle.dumps(model))).reset_classifier(0)
+    features = predict(twin, X)
+    assert features.shape == (2, twin.head_hidden_size)
+    torch.testing.assert_close(F.linear(features, head.weight, head.bias), logits)
+    (twin := copy.deepcopy(model)).reset_classifier(3)
+    assert predict(stir(twin), X).shape == (2, 3) and torch.equal(predict(model, X), logits)
+    assert torch.equal(predict(zoo.create_model(zoo.save_model(twin, tmp_path)), X), predict(twin, X))
+    with pytest.raises(zoo.InputError, match="takes no global_pool"):
+        twin.reset_classifier(3, "max")
 
 
 def test_the_stored_sample_of_version_3_opens():

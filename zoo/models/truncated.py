@@ -1,6 +1,7 @@
 """Truncates a timm model in place: it keeps its class and its first stages, under a head that pools their features."""
 
 import math
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -106,23 +107,35 @@ def pooling_for(model: Any, kind: Kind) -> Pooling:
 
 
 @torch.no_grad()
+def _reset_classifier(model: Any, num_classes: int, global_pool: str | None = None) -> None:
+    """A truncated model's. The new classifier starts at zero, and with no classes the model gives pooled features."""
+    if global_pool is not None:
+        raise InputError("a truncated model pools in its classifier, so it takes no global_pool")
+    (last, kind), like = model.zoo_truncation, next(model.parameters())
+    head: nn.Module = (pool := pooling_for(model, kind))
+    width = model.feature_info[last]["num_chs"]
+    if num_classes:
+        head = PooledLinear(pool, width, num_classes, device=like.device, dtype=like.dtype)
+        head.weight.zero_(), head.bias.zero_()
+    model.set_submodule(model.pretrained_cfg["classifier"], head.train(model.training))
+    model.num_classes, model.head_hidden_size = num_classes, width * pool.grid**2
+
+
 def truncate(model: Any, truncation: Truncation) -> None:
     """In place. The new classifier starts at zero."""
     if truncation.last not in (levels := levels_of(model)):
         allowed = f"it can end at {', '.join(map(str, levels))}" if levels else "it cannot be truncated"
         raise InputError(f"this {type(model).__name__} has no level {truncation.last} to end at: {allowed}")
-    classes, width, like = model.num_classes, model.feature_info[truncation.last]["num_chs"], next(model.parameters())
-    head: nn.Module = pooling_for(model, truncation.pooling)
-    if classes and isinstance(head, Pooling):
-        head = PooledLinear(head, width, classes, device=like.device, dtype=like.dtype)
-        head.weight.zero_(), head.bias.zero_()
+    classes = model.num_classes
+    vars(model).pop("reset_classifier", None)  # Pruning calls timm's own.
     try:
         # With its head pruned, a model hands the last level's whole output to whatever replaces its classifier.
         model.prune_intermediate_layers([truncation.last], prune_head=True)
-        model.set_submodule(model.pretrained_cfg["classifier"], head.train(model.training))
+        model.zoo_truncation = truncation
+        _reset_classifier(model, classes)
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"timm cannot truncate this {type(model).__name__}: {one_line(error)}") from error
-    model.num_classes, model.zoo_truncation = classes, truncation
+    model.reset_classifier = partial(_reset_classifier, model)  # timm's would drop the pooling.
     if widths := vars(model).get("zoo_widths"):
         kept = dict(model.named_modules())
         model.zoo_widths = {name: each for name, each in widths.items() if name in kept}
