@@ -193,6 +193,32 @@ def test_the_better_of_several_backbones_wins(shapes, tmp_path):
     assert train_here(*flags) == 0
 
 
+def test_published_backbones_are_raced_by_trials_and_the_winner_keeps_its_weights(sides, tmp_path, monkeypatch):
+    published = {}
+
+    def download(model, pretrained_cfg, **_):
+        """The same weights each time. The ConvNeXt's see nothing, and get no gradient to learn from."""
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            for name, weight in model.named_parameters():
+                weight.data.normal_(float(weight.ndim == 1 and "weight" in name), 0.1)
+                weight.data *= pretrained_cfg["architecture"] != "test_convnext"
+        published[pretrained_cfg["architecture"]] = next(model.parameters()).detach().clone()
+
+    monkeypatch.setattr("timm.models._builder.load_pretrained", download)
+    monkeypatch.setattr("zoo.job.transfer.LEAST_STEPS", 1)
+    monkeypatch.setattr("zoo.transfer.choosing._HOPELESS", 1000)
+    monkeypatch.setattr("zoo.transfer.choosing._FINALISTS", 5)  # More than the ResNet has depths.
+    flags = [*SHORT, "--model", "timm/test_convnext", NAME, "--pretrained", "--data", sides, "--image-size", 32]
+    assert train_here(*flags, "--finetune-epochs", 1, "--target-macs", 20, "--output", tmp_path) == 0
+    found = summary(tmp_path)
+    raced = {row["name"].split()[0].strip(",") for row in found["trials"] if len(row["rounds"]) == 2}
+    assert raced == {"timm/test_convnext", NAME} and (found["winner"], found["model"]) == (1, NAME)
+    stem = next(zoo.create_model(tmp_path / "model").parameters()).detach()
+    assert found["accuracy"] > 0.9
+    assert torch.cosine_similarity(stem.flatten(), published["test_resnet"].flatten(), dim=0) > 0.9
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
