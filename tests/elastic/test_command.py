@@ -99,7 +99,9 @@ def test_other_budgets_are_exported_and_the_supernet_is_searched_again(cut, tmp_
     assert summary(tmp_path / "again")["predicted_macs"] <= budget
 
 
-def test_measured_costs_are_stored_and_price_another_run(place, tmp_path):
+def test_measured_costs_are_stored_and_price_another_run(place, tmp_path, monkeypatch):
+    # Only the run that measures may trim, by the clock. So its network takes just what its table predicts.
+    monkeypatch.setattr("zoo.job.settling.steady_ms", lambda supernet, route, _: supernet.cost_table(route))
     flags = [*SHORT, "--model", place / "model", "--data", place / "shapes", "--estimator", "full"]
     assert train_here(*flags, "--runtime", "torch", "--output", tmp_path / "a") == 0
     assert summary(tmp_path / "a")["cost_unit"] == "ms" and summary(tmp_path / "a")["measured_checks_budget"]
