@@ -13,15 +13,11 @@ import router
 import zoo
 from scripts.meta_device import meta_device
 from tests.models.families import NAMES, TIMM, stock_model
-from tests.models.helpers import older, predict, stir
+from tests.models.helpers import predict, stir
 from zoo.depth import per_sample, rules
 
 # These cannot give each of their branches a subset of its own.
 ONE_SUBSET = ("ParallelThingsBlock", "SplitTransposeBlock")
-
-# Before this release, Res2Net has no drop path, and GCViT gives a sample's windows the queries of other samples.
-OLD_TIMM = older("timm", "1.0.31")
-LEFT_OUT = {"res2net50_26w_4s": timm.models.res2net.Bottle2neck} if OLD_TIMM else {}
 
 
 def _masks(block):
@@ -48,8 +44,6 @@ def _step(model, x):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_skipping_equals_the_librarys_masking(name, monkeypatch):
-    if name in LEFT_OUT:
-        pytest.skip("this timm gives it no drop path")
     side = 224 if name == "efficientformer_l1" else 64  # Its attention has a fixed size.
     stock, x = stir(stock_model(name)).double(), torch.randn(2, 3, side, side).double()
     for layer in stock.modules():
@@ -84,8 +78,6 @@ def test_skipping_equals_the_librarys_masking(name, monkeypatch):
             assert {p for p in block.parameters() if p.grad is None} == (set() if route[gate] else owned), gate
         for hook in hooks:
             hook.remove()
-    if name == "gcvit" and OLD_TIMM:
-        pytest.skip("this timm's GCViT mixes samples, so no subset equals its mask")
     _check_per_sample(model, stock, torch.cat([x, x[:1].flip(-1)]), masks, monkeypatch)
 
 
@@ -135,7 +127,7 @@ def test_a_block_from_an_older_timm_is_refused_with_advice_to_upgrade():
 
 
 def test_the_models_above_hold_every_block_type_that_has_a_rule():
-    names = [name for name in NAMES if name not in LEFT_OUT and (name not in TIMM or timm.is_model(name))]
+    names = [name for name in NAMES if name not in TIMM or timm.is_model(name)]
     models = [stock_model(name) for name in names if name.startswith("regnet")]  # Older ones need real tensors.
     with meta_device():
         models += [stock_model(name) for name in names if not name.startswith("regnet")]
@@ -145,5 +137,4 @@ def test_the_models_above_hold_every_block_type_that_has_a_rule():
     tested = {next(cls for cls in type(block).__mro__ if cls in rules._RULES) for block in blocks}
     assert {cls for cls in rules._RULES if cls.__module__.startswith(("timm.", "torchvision."))} - tested == {
         *never_dropped,
-        *LEFT_OUT.values(),
     }

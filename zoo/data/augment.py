@@ -49,7 +49,7 @@ def _is_rand_augment(config: object) -> bool:
         return False
     from timm.data.auto_augment import rand_augment_transform
 
-    transform = rand_augment_transform(config, {})  # Older timm cannot do without the dict.
+    transform = rand_augment_transform(config, {})  # timm writes into the dict, and makes none itself.
     enough_ops = transform.choice_weights is None or transform.num_layers <= np.count_nonzero(transform.choice_weights)
     return bool(enough_ops and transform.ops[0].prob <= 1)
 
