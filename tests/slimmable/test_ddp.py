@@ -69,6 +69,8 @@ def train(name, wrapper):
             {key: p.grad for key, p in model.named_parameters()},
             {key: wanted.get(p) for key, p in model.named_parameters()},
         )
+        # BatchNorm over four values gives huge gradients. Unclipped, the next step would compare rounding errors.
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
     router.verify(ddp)
