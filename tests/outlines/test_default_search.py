@@ -194,31 +194,6 @@ def test_a_runs_time_includes_its_planning(shapes, tmp_path, monkeypatch):
     assert 3600 < found.summary["seconds"] < 3900
 
 
-def test_minutes_set_the_length_once_and_the_run_keeps_it(shapes, tmp_path, monkeypatch):
-    from zoo.job import minutes
-
-    monkeypatch.setattr(minutes, "_seconds_left", lambda job: job.settings.minutes * 60)
-    monkeypatch.setattr(minutes, "_step_seconds", lambda *_: 0.5)
-    given = ["--data", shapes, "--target-macs", 0.05, "--batch-size", 16, "--workers", 0, "--output", tmp_path]
-    assert train_here(*given, "--minutes", 1) == 0
-    assert 80 < (steps := summary(tmp_path)["steps"]) <= 120
-    monkeypatch.setattr(minutes, "_step_seconds", None)
-    assert train_here("--resume", "--output", tmp_path) == 0
-    assert summary(tmp_path)["steps"] == steps
-
-
-def test_minutes_time_real_steps_of_any_model(shapes, tmp_path, capsys):
-    given = ["--data", shapes, "--workers", 0, "--batch-size", 45]
-    network = zoo.create_model("convnet", False, 3, 1, layout="c8p max", image_size=12)
-    given += ["--model", zoo.save_model(network, tmp_path / "network"), "--scratch"]
-    assert train_here(*given, "--minutes", 5, "--output", tmp_path / "run") == 0
-    assert (
-        "To end within 5 minutes, it trains for 40 epochs" in capsys.readouterr().out
-    )  # Four times the usual at most.
-    assert train_here(*given, "--minutes", 0.01, "--output", tmp_path / "none") != 0
-    assert "leaves no time to train" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

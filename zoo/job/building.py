@@ -59,6 +59,11 @@ def build_model(job: Job) -> None:
 
 
 def _wrap(model: nn.Module, job: Job) -> Supernet:
+    if isinstance(model, Supernet):
+        raise InputError(
+            f"this {type(model).__name__} is one of the zoo's supernets, not modules of your own. Save it with "
+            "zoo.save_model and run zoo train --model FOLDER, or search it in your own loop with zoo.Searcher."
+        )
     task = job.context.task
     try_model(copy_of(model).cpu(), task)
     return Custom(model, task.example()[0], job.settings.seed)

@@ -14,6 +14,7 @@ from zoo.extraction.fixing import routed_copy
 from zoo.job.searching import FITNESS_IMAGES, RECALIBRATION_IMAGES
 from zoo.job.state import Job
 from zoo.searching import ESTIMATORS
+from zoo.searching.merit import prior_merits
 from zoo.settings import flag
 from zoo.supernets import Supernet
 from zoo.training.context import Context
@@ -67,6 +68,14 @@ def _step_seconds(context: Context, model: nn.Module) -> float:
         return take(range(_WARM, _WARM + count))
 
 
+def _found_seconds(context: Context, supernet: Supernet) -> float:
+    """Collective. The search may keep the network that it starts from, or spend the rest of its budget."""
+    assert supernet.budget is not None
+    first = supernet.best_route(supernet.budget)
+    largest = supernet.cost_table.best(prior_merits(supernet.sizes()), supernet.budget)
+    return max(_step_seconds(context, supernet.subnet(route)) for route in [first, *[largest] * (largest != first)])
+
+
 def affordable_images(job: Job, context: Context, model: nn.Module) -> float:
     """Collective. On how many images the ranks together could still train this model."""
     seconds = _step_seconds(context, model)
@@ -100,7 +109,7 @@ def fit_to_minutes(job: Job) -> None:
     scoring = step * _FORWARD * len(data.test or data.val) / settings.batch_size
     validation = _FORWARD * len(data.val) / settings.batch_size
     if isinstance(model, Supernet):
-        found = _step_seconds(job.context, model.export(model.budget))
+        found = _found_seconds(job.context, model)
         searching = step * (1 + _FORWARD * _COMPARED / (settings.arch_every or _TIMED))
         planned = settings.epochs * per_epoch * searching + settings.finetune_epochs * (per_epoch + validation) * found
         if ESTIMATORS[settings.estimator].measures == "score":
