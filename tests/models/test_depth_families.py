@@ -135,6 +135,5 @@ def test_the_models_above_hold_every_block_type_that_has_a_rule():
     blocks = [module for model in converted for module in model.modules() if hasattr(module, "skip_gate")]
     never_dropped = (timm.models.cait.LayerScaleBlockClassAttn, timm.models.xcit.ClassAttentionBlock)
     tested = {next(cls for cls in type(block).__mro__ if cls in rules._RULES) for block in blocks}
-    assert {cls for cls in rules._RULES if cls.__module__.startswith(("timm.", "torchvision."))} - tested == {
-        *never_dropped,
-    }
+    ruled = {cls for cls in rules._RULES if cls.__module__.startswith(("timm.", "torchvision."))}
+    assert ruled - tested == set(never_dropped)

@@ -211,6 +211,12 @@ def test_what_cannot_be_searched_is_refused_by_its_cause(shapes, tmp_path, setti
         zoo.search(data=shapes, output=tmp_path, quiet=True, **settings)
 
 
+def test_a_supernet_of_the_zoo_is_refused_with_the_way_to_search_it(shapes, tmp_path):
+    supernet = zoo.create_model("convnet_supernet", False, 3, 1, layout="c16p c32p max", image_size=12)
+    with pytest.raises(zoo.InputError, match="zoo train --model FOLDER"):
+        zoo.search(supernet, shapes, output=tmp_path)
+
+
 def network(width, pool):
     body = nn.Conv2d(1, width, 3, bias=False), nn.BatchNorm2d(width), nn.ReLU()
     return nn.Sequential(*body, pool, nn.Flatten(), nn.Linear(width, 2))

@@ -1,6 +1,5 @@
 """`--minutes` sets a run's length."""
 
-import pytest
 import torch
 
 import zoo
@@ -31,8 +30,6 @@ def test_minutes_leave_time_for_a_larger_network_than_the_outline(shapes, tmp_pa
     supernet.start_search(trained=False)
     largest = {gate: row.index(max(row)) for gate, row in supernet.sizes().items()}
     monkeypatch.setattr("zoo.job.phases.settle_route", lambda _: (largest, None))
-    with pytest.raises(zoo.InputError, match="zoo train --model FOLDER"):
-        zoo.search(supernet, shapes, output=tmp_path / "run")
     given = flags(data=shapes, target_macs=9, minutes=1, batch_size=16, workers=0, output=tmp_path / "run")
     assert train_here("--model", zoo.save_model(supernet, tmp_path / "supernet"), *given) == 0
     steps = {row["step"] for row in rows(tmp_path / "run") if row["phase"] == "finetune"}

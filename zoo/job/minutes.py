@@ -73,7 +73,8 @@ def _found_seconds(context: Context, supernet: Supernet) -> float:
     assert supernet.budget is not None
     first = supernet.best_route(supernet.budget)
     largest = supernet.cost_table.best(prior_merits(supernet.sizes()), supernet.budget)
-    return max(_step_seconds(context, supernet.subnet(route)) for route in [first, *[largest] * (largest != first)])
+    routes = [first] if largest == first else [first, largest]
+    return max(_step_seconds(context, supernet.subnet(route)) for route in routes)
 
 
 def affordable_images(job: Job, context: Context, model: nn.Module) -> float:
